@@ -1,0 +1,1 @@
+"""Benchmarks: sweeps of methods, resets, streams and seeds, their stored results, and reports."""
