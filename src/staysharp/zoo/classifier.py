@@ -1,0 +1,44 @@
+"""A network together with what it expects and what its outputs mean."""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from staysharp.errors import ModelError
+from staysharp.zoo.preprocessing import Preprocessing
+
+
+@dataclass
+class Classifier:
+    """What `zoo.load` returns, and what a user's factory may return in place of a bare module."""
+
+    module: nn.Module
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    class_names: list[str] | None = None
+    name: str = "model"
+
+    @cached_property
+    def class_count(self) -> int:
+        """The number of outputs, found by classifying one blank picture."""
+        from staysharp.model.outputs import logits_of
+
+        height, width = self.preprocessing.size
+        like = next(self.module.parameters(), torch.zeros(()))
+        try:
+            with torch.no_grad():
+                output = self.module(torch.zeros(1, 3, height, width).to(like))
+        except Exception as error:
+            raise ModelError(f"{self.name} fails on a {height}x{width} RGB image: {error}") from error
+        return int(logits_of(output).shape[-1])
+
+    def fingerprint(self) -> str:
+        """A hash of the weights and their names."""
+        digest = hashlib.sha256()
+        for key, value in sorted(self.module.state_dict().items()):
+            if isinstance(value, torch.Tensor):
+                digest.update(f"{key}{tuple(value.shape)}".encode())
+                digest.update(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()[:16]

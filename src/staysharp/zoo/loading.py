@@ -1,0 +1,108 @@
+"""From the name of a model to a `Classifier`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from staysharp import plugins
+from staysharp.errors import ModelError, OptionError, StaysharpError
+from staysharp.zoo.built_in import BUILT_IN
+from staysharp.zoo.checkpoints import Checkpoint
+from staysharp.zoo.classifier import Classifier
+from staysharp.zoo.hubs import HUBS, described_by_timm
+
+
+def load(
+    name: str,
+    weights: str | Path | None = None,
+    *,
+    size: int | Sequence[int] | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    crop: float | None = None,
+    class_names: str | Path | Sequence[str] | None = None,
+) -> Classifier:
+    """Load a model in eval mode on the CPU. The keywords override what comes with it.
+
+    Args:
+        name: `timm:NAME`, `torchvision:NAME`, `hf:NAME`, a built-in architecture, or `file.py:factory`.
+        weights: A safetensors file or a saved `state_dict`, in place of the published weights.
+        size: The input's side, or its height and width.
+        mean: One value, or one per channel, for pixels from 0 to 1.
+        std: Likewise.
+        crop: The share of each side of the resized picture that is kept.
+        class_names: The names in the order of the outputs, or a text file with one on each line.
+    """
+    checkpoint = Checkpoint(Path(weights)) if weights else None
+    try:
+        with torch.random.fork_rng(devices=[]):  # layers draw their first weights from the global generator
+            classifier = replace(_build(name, checkpoint), name=name)
+    except StaysharpError:
+        raise
+    except Exception as error:  # the user's code, a download or a library
+        cause = str(error).strip().partition("\n")[0]
+        raise ModelError(f"Cannot load {name}: {type(error).__name__}: {cause}") from error
+    if checkpoint:
+        checkpoint.load_into(classifier)
+    classifier.module.cpu().eval()
+    given = classifier.preprocessing
+    sides = given.size if size is None else (size,) if isinstance(size, int) else tuple(size)
+    classifier.preprocessing = replace(
+        given,
+        size=sides * 2 if len(sides) == 1 else sides,  # type: ignore[arg-type]  # Preprocessing checks it
+        mean=given.mean if mean is None else _per_channel(mean),
+        std=given.std if std is None else _per_channel(std),
+        crop=given.crop if crop is None else crop,
+    )
+    if class_names is not None:
+        names = _read_names(Path(class_names)) if isinstance(class_names, str | Path) else list(class_names)
+        if len(names) != classifier.class_count:
+            raise OptionError(
+                f"Got {len(names)} class names for the {classifier.class_count} classes of {name}. "
+                "Give one on each line, with no header."
+            )
+        classifier.class_names = names
+    return classifier
+
+
+def _build(name: str, checkpoint: Checkpoint | None) -> Classifier:
+    hub, _, hub_name = name.partition(":")
+    if plugins.is_reference(name):
+        return _from_factory(name)
+    if hub in HUBS and hub_name:
+        return HUBS[hub](hub_name, checkpoint)
+    if name not in BUILT_IN:
+        raise OptionError(
+            f"There is no model called {name!r}. Use timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, "
+            f"or one of {', '.join(BUILT_IN)} with --weights."
+        )
+    if checkpoint is None:
+        raise OptionError(f"{name} is an architecture without weights. Pass --weights FILE.")
+    return BUILT_IN[name].untrained()
+
+
+def _from_factory(reference: str) -> Classifier:
+    factory = plugins.load_reference(reference)
+    made = factory if isinstance(factory, nn.Module | Classifier) else factory()
+    if isinstance(made, Classifier):
+        return made
+    if not isinstance(made, nn.Module):
+        raise ModelError(f"{reference} returned a {type(made).__name__}, not a torch.nn.Module.")
+    return described_by_timm(made) if hasattr(made, "pretrained_cfg") else Classifier(made)
+
+
+def _per_channel(values: Sequence[float]) -> tuple[float, ...]:
+    return tuple(values) * (3 if len(values) == 1 else 1)
+
+
+def _read_names(path: Path) -> list[str]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise OptionError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    if "\0" in text:
+        raise OptionError(f"{path} holds NUL bytes, as UTF-16 does. Save it as UTF-8.")
+    return [line.strip() for line in text.splitlines() if line.strip()]
