@@ -39,11 +39,13 @@ def read_image(source: Path | BinaryIO, at_least: int | None = None) -> Image.Im
         with Image.open(source, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            if at_least:
-                image.draft(None, (DRAFT_MARGIN * at_least, DRAFT_MARGIN * at_least))
+            reduced = image.draft(None, (DRAFT_MARGIN * at_least,) * 2) if at_least else None
             image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return _as_rgb(image)
+            picture: Image.Image = image
+            if reduced and reduced[1][2:] != image.size:  # the reduced size was rounded up with padding
+                picture = image.resize(image.size, box=reduced[1])
+            ImageOps.exif_transpose(picture, in_place=True)
+            return _as_rgb(picture)
     except Exception as error:  # a damaged file can fail anywhere in a decoder
         cause = _cause(error, source)
         refusal = UnreadableImageError(f"{source}: {cause}" if isinstance(source, Path) else cause)

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import nn
 
-from staysharp.errors import ModelError
+from staysharp.errors import ModelError, OptionError
 from staysharp.zoo.preprocessing import Preprocessing
 
 
@@ -33,6 +33,15 @@ class Classifier:
         except Exception as error:
             raise ModelError(f"{self.name} fails on a {height}x{width} RGB image: {error}") from error
         return int(logits_of(output).shape[-1])
+
+    def check(self) -> None:
+        """Refuse a module that fails at the input size, or whose outputs do not match the class names."""
+        count = self.class_count
+        if self.class_names is not None and len(self.class_names) != count:
+            raise OptionError(
+                f"Got {len(self.class_names)} class names for the {count} classes of {self.name}. "
+                "Give one per line, with no header."
+            )
 
     def fingerprint(self) -> str:
         """A hash of the weights and their names."""

@@ -59,12 +59,8 @@ def load(
     )
     if class_names is not None:
         names = _read_names(Path(class_names)) if isinstance(class_names, str | Path) else list(class_names)
-        if len(names) != classifier.class_count:
-            raise OptionError(
-                f"Got {len(names)} class names for the {classifier.class_count} classes of {name}. "
-                "Give one on each line, with no header."
-            )
         classifier.class_names = names
+        classifier.check()
     return classifier
 
 
