@@ -1,0 +1,159 @@
+"""The `as-is` stream: a CSV of file, label and optional segment, played in its own order."""
+
+import csv
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+import torch
+
+from staysharp.errors import InputError, OptionError, StateError
+from staysharp.streams.datasets import decode, map_labels
+from staysharp.streams.request import Request
+from staysharp.streams.stream import Chunk, Stream
+from staysharp.zoo import Classifier
+
+# What `staysharp corrupt` writes: a list, and beside it a record of how the images were generated.
+LIST_NAME, RECORD_NAME, RECORD_VERSION = "stream.csv", "generated.json", 1
+
+_MARK_EVERY = 256
+_HEADER_LINES = 20
+_COLUMNS = ("file", "label", "segment")
+
+
+class Row(NamedTuple):
+    line: int
+    file: str
+    label: str
+    segment: str
+
+
+class Table:
+    """The checked CSV. It keeps the position of every few hundredth row, not the rows."""
+
+    def __init__(self, path: Path, classifier: Classifier) -> None:
+        self.path, self.classifier = path, classifier
+        self.runs: list[list[Any]] = []  # each segment's name and length
+        self._marks: list[tuple[int, int]] = []
+        labels: dict[str, None] = {}
+        try:
+            with self._open() as text:
+                self._marks.append((self._read_header(text), text.tell()))
+                for number, row in enumerate(self._rows(text, self._marks[0][0]), start=1):
+                    self._check(row)
+                    labels[row.label] = None
+                    if not self.runs or self.runs[-1][0] != row.segment:
+                        self.runs.append([row.segment, 0])
+                    self.runs[-1][1] += 1
+                    if number % _MARK_EVERY == 0:
+                        self._marks.append((row.line, text.tell()))
+        except UnicodeDecodeError as error:
+            raise InputError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
+        except csv.Error as error:
+            raise InputError(f"{path} is not valid CSV: {error}.") from error
+        if not self.runs:
+            raise InputError(f"{path} lists no images.")
+        self.indices = map_labels(path, list(labels), classifier)
+
+    def rows(self, start: int, count: int) -> Iterator[Row]:
+        line, position = self._marks[start // _MARK_EVERY]
+        with self._open() as text:
+            text.seek(position)
+            yield from islice(self._rows(text, line), start % _MARK_EVERY, start % _MARK_EVERY + count)
+
+    def locate(self, row: Row) -> Path:
+        return self.path.parent / row.file.replace("\\", "/")
+
+    def _open(self) -> TextIO:
+        return self.path.open(encoding="utf-8-sig", newline="")
+
+    def _read_header(self, text: TextIO) -> int:
+        """Pass over any title, learn the delimiter and the columns, and return the header's line number."""
+        for line in range(1, _HEADER_LINES + 1):
+            content = text.readline(2**16)
+            for self._delimiter in ",;\t":
+                cells = next(csv.reader([content], delimiter=self._delimiter, skipinitialspace=True), [])
+                self._header = [cell.strip().lower() for cell in cells]
+                if {"file", "label"} <= set(self._header):
+                    if twice := [name for name in _COLUMNS if self._header.count(name) > 1]:
+                        raise InputError(f"{self.path} has two columns called {twice[0]}.")
+                    return line
+        raise InputError(f"{self.path} needs a header row with the columns file, label and, if any, segment.")
+
+    def _rows(self, text: TextIO, lines_before: int) -> Iterator[Row]:
+        # Iterating over the file itself would disable `tell`.
+        reader = csv.reader(iter(text.readline, ""), delimiter=self._delimiter, skipinitialspace=True)
+        for cells in reader:
+            line, cells = lines_before + reader.line_num, [cell.strip() for cell in cells]
+            if any(cells[len(self._header) :]):
+                raise InputError(
+                    f"{self.path}, line {line} has more cells than the header. "
+                    f"Put quotes around text that contains {self._delimiter!r}."
+                )
+            if any(cells):
+                named = dict(zip(self._header, cells, strict=False))
+                yield Row(line, *(named.get(name, "") for name in _COLUMNS))
+
+    def _check(self, row: Row) -> None:
+        where = f"{self.path}, line {row.line}"
+        if not row.file or not row.label:
+            raise InputError(f"{where} has no {'label' if row.file else 'file'}.")
+        if self.runs and bool(row.segment) != bool(self.runs[-1][0]):
+            raise InputError(f"{where}: some rows have a segment and some do not. Fill in all or none.")
+        if not self.locate(row).is_file():
+            raise InputError(
+                f"{where}: there is no file {self.locate(row)}. Paths start at the CSV's folder."
+            )
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive rows with the same segment."""
+
+    table: Table
+    name: str
+    first: int
+    count: int
+    severity: None = None
+
+    def chunks(self, offset: int) -> Iterator[Chunk]:
+        for row in self.table.rows(self.first + offset, self.count - offset):
+            image = decode([self.table.locate(row)], self.table.classifier.preprocessing)
+            yield Chunk(image, torch.tensor([self.table.indices[row.label]]), [self.name])
+
+
+def holds_list(request: Request) -> bool:
+    """Whether the data is a CSV, or a folder that `staysharp corrupt` wrote."""
+    return request.path.suffix.lower() in (".csv", ".tsv") or (request.path / RECORD_NAME).exists()
+
+
+def open_list(request: Request) -> Stream:
+    if request.images_per_domain:
+        raise OptionError("as-is plays every row of its CSV, so images_per_domain does not apply.")
+    path = request.path / LIST_NAME if request.path.is_dir() else request.path
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    origin = _read_record(path.with_name(RECORD_NAME))
+    table = Table(path, request.classifier)
+    runs, first = [], 0
+    for name, count in table.runs:
+        runs.append(Run(table, name or "as-is", first, count))
+        first += count
+    facts = {"layout": "CSV", "generated": origin is not None, "order": "as listed", "origin": origin}
+    return request.stream(runs, facts, has_boundaries=bool(table.runs[0][0]))
+
+
+def _read_record(file: Path) -> dict[str, Any] | None:
+    if not file.exists():
+        return None
+    try:
+        record = json.loads(file.read_text(encoding="utf-8-sig"))
+        is_newer = record["version"] > RECORD_VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise StateError(f"{file} is damaged: {error}") from error
+    if is_newer:
+        raise StateError(f"{file} was written by a newer staysharp. Upgrade to read it.")
+    return record
