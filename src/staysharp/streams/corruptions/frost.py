@@ -21,8 +21,8 @@ _PHOTOGRAPHS = (
     (138, 153, 165, 26),
     (112, 123, 135, 34),
 )
-_CRYSTAL_SHARE = 0.5  # of the variance; the rest is cloud
-_NEEDLES = 6000
+_CRYSTAL_SHARE = 0.85  # of the variance; the rest is cloud
+_NEEDLES = 12000
 
 
 def frost(x: Tensor, draws: Draws, kept: float, added: float, shrink: float) -> Tensor:
