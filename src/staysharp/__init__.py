@@ -1,0 +1,42 @@
+"""Keep an image classifier accurate while its input drifts: `adapter = staysharp.adapt(model)`."""
+
+import importlib
+import logging
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from staysharp import errors as errors
+    from staysharp import resets as resets
+    from staysharp.adapter import Adapter as Adapter
+    from staysharp.factory import adapt as adapt
+    from staysharp.methods import METHODS as METHODS
+    from staysharp.methods import Recipe as Recipe
+    from staysharp.process import tune_process as tune_process
+    from staysharp.resets import RESETS as RESETS
+
+__version__ = "0.1.0"
+__all__ = ["METHODS", "RESETS", "Adapter", "Recipe", "adapt", "errors", "resets", "tune_process"]
+
+# Names load on first use, so that `staysharp --help` does not wait for PyTorch.
+_HOMES = {
+    "METHODS": "methods",
+    "RESETS": "resets",
+    "Adapter": "adapter",
+    "Recipe": "methods",
+    "adapt": "factory",
+    "tune_process": "process",
+}
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,191 @@
+"""The module that stands where the user's model stood."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from staysharp import storage
+from staysharp.engine import Engine, StepReport
+from staysharp.errors import InputError, StateError
+from staysharp.model.outputs import tensors_in
+from staysharp.parts.screen import shape_advice
+from staysharp.state import describe, differences, moved
+
+
+@contextmanager
+def own_modes(device: torch.device) -> Iterator[None]:
+    """Undo the caller's `no_grad`, `inference_mode` and `autocast`."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+class Adapter(nn.Module):
+    """Predicts like the model that it wraps, and learns from what it sees. Made by `staysharp.adapt`.
+
+    A call either completes or changes nothing, and calls from several threads take turns.
+
+    Attributes:
+        last_step: What happened during the latest call.
+    """
+
+    def __init__(self, engine: Engine, method: str) -> None:
+        super().__init__()
+        self.method = method
+        self.last_step = StepReport()
+        self._engine = engine
+        self._lock = threading.RLock()
+        self.eval()
+
+    def forward(self, images: Any = None, /, *args: Any, **kwargs: Any) -> Any:
+        """Predict a batch of normalized images, then learn from it. Further arguments go to the model."""
+        with self._transaction(keep=True):
+            output, self.last_step = self._step(images, args, kwargs, learn=True)
+            return output
+
+    def predict(self, images: Any = None, /, *args: Any, **kwargs: Any) -> Any:
+        """Predict a batch and change nothing."""
+        with self._transaction(keep=False):
+            return self._step(images, args, kwargs, learn=False)[0]
+
+    def reset(self) -> None:
+        """Forget everything, as if newly made."""
+        with self._lock:
+            self._engine.state.restore(self._engine.state.initial)
+            self.last_step = StepReport()
+
+    def save(self, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None) -> None:
+        """Write all state to one file, atomically. `load` gives `metadata` back."""
+        with self._lock:
+            storage.write(path, self._content() | {"metadata": dict(metadata or {})})
+
+    def load(self, path: str | os.PathLike[str]) -> dict[str, str]:
+        """Go on exactly where an adapter that was made the same way stopped.
+
+        Raises:
+            StateError: The file is damaged, has a newer format, or is from another model or recipe.
+        """
+        with self._transaction(keep=True):
+            content = storage.read(path)
+            self._adopt(content, str(path))
+            return content["metadata"]
+
+    def export(self) -> nn.Module:
+        """An independent copy of the model in evaluation mode, with the learned weights and recent statistics."""
+        with self._transaction(keep=True), torch.no_grad():
+            engine = self._engine
+            return engine.network.export(engine.student.weights, engine.recipe.statistics.settled())
+
+    @property
+    def reset_name(self) -> str:
+        return self._engine.recipe.reset.name
+
+    def describe(self) -> dict[str, Any]:
+        """Every setting of the recipe and its policy, as JSON values."""
+        return {
+            "method": self.method,
+            **describe(self._engine.recipe.settings() | {"screen": self._engine.screen}),
+        }
+
+    def parameter_counts(self) -> tuple[int, int]:
+        """How many numbers are trained, and how many are held: the model's and all state."""
+        with self._lock:
+            engine = self._engine
+            held = {
+                t.data_ptr(): t.numel() for t in tensors_in([engine.state.snapshot(), engine.state.initial])
+            }
+            trained = sum(part.trained() for part in engine.state.parts)
+            return trained, sum(p.numel() for p in self.parameters()) + sum(held.values())
+
+    def extra_repr(self) -> str:
+        return (
+            f"{type(self._engine.network.model).__name__}, method={self.method!r}, reset={self.reset_name!r}"
+        )
+
+    def _step(
+        self, images: Any, args: tuple[Any, ...], kwargs: dict[str, Any], learn: bool
+    ) -> tuple[Any, StepReport]:
+        if images is None:  # by keyword, under the model's own name for them, such as `pixel_values`
+            images = kwargs.pop(self._engine.network.input_name, None)
+        try:
+            return self._engine.step(images, args, kwargs, learn)
+        except (RuntimeError, AssertionError, ValueError) as error:
+            advice = shape_advice(images) if isinstance(images, Tensor) else None
+            if advice is None or isinstance(error, InputError | torch.OutOfMemoryError):
+                raise
+            raise InputError(f"{advice} The model said: {error}") from error
+
+    @contextmanager
+    def _transaction(self, *, keep: bool) -> Iterator[None]:
+        with self._lock, own_modes(self._engine.network.device):
+            state, done = self._engine.state, False
+            before = state.snapshot()
+            try:
+                yield
+                done = keep
+            finally:
+                if not done:
+                    state.restore(before)
+
+    def _content(self) -> dict[str, Any]:
+        state = self._engine.state
+        identity = {"model": self._engine.network.fingerprint, "recipe": self.describe()}
+        return identity | {"now": state.snapshot(), "initial": state.initial}
+
+    def _adopt(self, content: dict[str, Any], origin: str) -> None:
+        network, state = self._engine.network, self._engine.state
+        if content["model"] != network.fingerprint:
+            raise StateError(f"{origin} was saved from another model: the source weights differ.")
+        difference = next(differences(content["recipe"], self.describe()), None)
+        if difference is not None:
+            raise StateError(f"{origin} was saved from another recipe: {difference}.")
+        now, initial = moved([content["now"], content["initial"]], network.device)
+        state.restore(state.initial | now)
+        state.initial = state.initial | initial
+        self.last_step = StepReport()
+
+    # The model is no submodule, so that nothing done to the adapter (train, load_state_dict) can reach the
+    # weights that it shares with the caller. These overrides give the rest of nn.Module's behaviour.
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        return self._engine.network.model.named_parameters(*args, **kwargs)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        with self._lock, torch.inference_mode(False):
+            engine = self._engine
+            engine.network = engine.network.converted(fn)
+            now, engine.state.initial = moved(
+                [engine.state.snapshot(), engine.state.initial], engine.network.device
+            )
+            engine.state.restore(now)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        with self._lock:
+            destination.update({prefix + name: t for name, t in storage.flatten(self._content()).items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        _metadata: Any,
+        _strict: bool,
+        missing: list[str],
+        *_: Any,
+    ) -> None:
+        if prefix + storage.LAYOUT not in state_dict:
+            missing.append(prefix + storage.LAYOUT)
+            return
+        own = {name.removeprefix(prefix): t for name, t in state_dict.items() if name.startswith(prefix)}
+        with self._transaction(keep=True):
+            self._adopt(storage.unflatten(own), "The state dict")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_lock": threading.RLock()})

@@ -1,0 +1,66 @@
+"""A method as a choice of parts, and the register of methods."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from staysharp.errors import ModelError
+from staysharp.model.network import Network
+from staysharp.parts.base import Part
+from staysharp.parts.objectives import Objective
+from staysharp.parts.policies import Never, Policy
+from staysharp.parts.readouts import Readout
+from staysharp.parts.selection import Selection
+from staysharp.parts.statistics import BatchStatistics, Statistics
+from staysharp.parts.updates import Update
+
+
+@dataclass(eq=False, kw_only=True)
+class Recipe(Part):
+    """The parts of a method. Without objectives nothing is trained.
+
+    Args:
+        trains: Which weights learn: "norms", "lower norms" or "everything".
+    """
+
+    statistics: Statistics = field(default_factory=BatchStatistics)
+    readout: Readout = field(default_factory=Readout)
+    selection: Selection = field(default_factory=Selection)
+    objectives: Sequence[Objective] = ()
+    penalties: Sequence[Part] = ()
+    update: Update = field(default_factory=Update)
+    trains: str = "norms"
+    reset: Policy = field(default_factory=Never)
+
+    def __post_init__(self) -> None:
+        if not self.objectives:
+            self.trains = "nothing"
+
+    @property
+    def adapts(self) -> bool:
+        """Whether anything but the output differs from the frozen model."""
+        return bool(self.objectives) or type(self.statistics) is not Statistics
+
+    def start(self, network: Network) -> None:
+        name = type(network.model).__name__
+        if self.objectives and not network.weights.sizes:
+            raise ModelError(
+                f"This method trains the scales and shifts of normalization layers, but {name} has none. If "
+                "they were fused on export, load the unfused model; or try 'lame', which only adjusts outputs."
+            )
+        if self.adapts and not self.objectives and not network.norms.layers:
+            raise ModelError(
+                f"This method only replaces BatchNorm statistics, but {name} has no BatchNorm layer. If its "
+                "normalization layers were fused on export, load the unfused model; otherwise try 'eta'."
+            )
+
+
+Method = Callable[..., Recipe]
+M = TypeVar("M", bound=Method)
+METHODS: dict[str, Method] = {}
+
+
+def register(method: M) -> M:
+    """Make a recipe function available under its own name."""
+    METHODS[method.__name__] = method
+    return method

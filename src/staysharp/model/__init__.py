@@ -1,0 +1,1 @@
+"""All that touches the user's network. Parts reach it only through `network.Network`."""

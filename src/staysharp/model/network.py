@@ -1,0 +1,230 @@
+"""The one door to the user's model: run it with chosen weights and statistics."""
+
+import hashlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from staysharp.model import lean
+from staysharp.model.clone import clone
+from staysharp.model.folding import Folding
+from staysharp.model.norms import BatchNorms, Moments
+from staysharp.model.outputs import logits_of, map_tensors, take_rows, tensors_in
+from staysharp.model.precision import uses_bfloat16
+from staysharp.model.probe import Anatomy, alike, examine
+from staysharp.model.weights import Weights
+
+CHUNK = 2**21
+"""With fixed statistics a CPU takes as many images at once as keep the largest activation to this size."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A batch of images with the model's further arguments."""
+
+    images: Tensor
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Inputs":
+        return Inputs(*take_rows((self.images, self.args, dict(self.kwargs)), rows, len(self)))
+
+    def showing(self, images: Tensor) -> "Inputs":
+        """The same arguments with other images. Per-image arguments are repeated or cut to fit."""
+        same = self if len(images) == len(self) else self[torch.arange(len(images)) % len(self)]
+        return Inputs(images, same.args, same.kwargs)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The result of one forward pass."""
+
+    output: Any
+    logits: Tensor
+    features: Tensor
+    """The classifier's input, one vector per image."""
+    moments: Moments
+    """What the BatchNorm layers normalized with."""
+
+    @cached_property
+    def probabilities(self) -> Tensor:
+        return self.logits.softmax(1)
+
+
+class Network:
+    """Runs a private copy of a model, by the fastest route that gives the model's own results.
+
+    The first batch settles the route. Each shortcut (channels-last, folding, chunks) is tried on two
+    synthetic images and dropped if the output changes, so a model that defeats one still runs correctly.
+    """
+
+    def __init__(self, model: nn.Module, trains: str, precision: str) -> None:
+        self.model, self._trains, self._precision = model, trains, precision
+        self.input_name = next(iter(inspect.signature(model.forward).parameters), "")
+        first = next((t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point()), None)
+        first = torch.empty(0) if first is None else first
+        self.device, self.dtype = first.device, torch.promote_types(first.dtype, torch.float32)
+        self._working = clone(model).to(self.dtype)
+        self.weights = Weights(self._working, trains, first.new_empty(0, dtype=self.dtype))
+        self.norms = BatchNorms(self._working)
+        self._frozen_convolutions = trains != "everything"
+        self._lossy = precision != "float32"
+        self._wants_bfloat16 = uses_bfloat16(precision, self.device) and self.dtype == torch.float32
+        self._anatomy: Anatomy | None = None
+
+    @property
+    def anatomy(self) -> Anatomy:
+        assert self._anatomy is not None, "call meet() first"
+        return self._anatomy
+
+    def run(
+        self,
+        inputs: Inputs,
+        weights: Tensor | None = None,
+        moments: Moments | None = None,
+        batch_share: float | Sequence[float] = 0.0,
+    ) -> Pass:
+        """One forward pass; by default, that of the frozen model.
+
+        Args:
+            inputs: The batch.
+            weights: Values for the trainable weights. The pass has a graph if they require gradients.
+            moments: Fixed BatchNorm statistics.
+            batch_share: How far the batch's own statistics replace those, overall or layer by layer.
+        """
+        weights = self.weights.source if weights is None else weights
+        moments = self.norms.stored if moments is None else moments
+        self.weights.use(weights)
+        self.norms.current = self.norms.normalizing(moments, batch_share)
+        fixed = not weights.requires_grad and not any(self.norms.current.batch_shares)
+        self._folding.begin(weights, moments, active=fixed)
+        size = len(inputs)
+        if fixed and self._chunks:
+            size = max(1, int(CHUNK / (self.anatomy.growth * inputs.images[0].numel())))
+        with self._context(weights):
+            pieces = [self._call(inputs[at : at + size]) for at in range(0, len(inputs), size)]
+        if not self._folding.held():
+            return self.run(inputs, weights, moments, batch_share)
+        output, features = pieces[0] if len(pieces) == 1 else map_tensors(lambda *t: torch.cat(t), *pieces)
+        logits = logits_of(output).to(self.dtype)
+        if self.anatomy.gives_probabilities:
+            logits = logits.clamp(min=1e-30).log()
+        return Pass(output, logits, features.to(self.dtype), self.norms.used(moments))
+
+    def meet(self, inputs: Inputs) -> None:
+        """Examine the model, once, on input shaped like this."""
+        if self._anatomy is not None:
+            return
+        self._working = clone(self.model).to(self.dtype)  # an earlier attempt may have stopped halfway
+        self.weights.rebind(self._working)
+        self.norms = BatchNorms(self._working)
+        noise = torch.rand(2, *inputs.images.shape[1:], generator=torch.Generator().manual_seed(0))
+        try:
+            self._choose_route(inputs.showing(noise.to(self.device)))
+        except BaseException:
+            self._anatomy = None
+            raise
+
+    def export(self, weights: Tensor, moments: Moments | None) -> nn.Module:
+        model = clone(self.model, copy_weights=True)
+        self.weights.write(weights, model)
+        if moments is not None and self.norms.layers:
+            for attribute, values in zip(("running_mean", "running_var"), moments, strict=True):
+                for name, piece in zip(self.norms.names, values.split(self.norms.sizes), strict=True):
+                    stored = getattr(model.get_submodule(name), attribute)
+                    stored.copy_(piece.view_as(stored))
+        return model
+
+    def converted(self, convert: Callable[[Tensor], Tensor]) -> "Network":
+        """A network for the model on another device or in another dtype."""
+        return Network(clone(self.model)._apply(convert), self._trains, self._precision)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Network, (self.model, self._trains, self._precision)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the source weights, which is the same on any device and under any wrapper."""
+        digest = hashlib.sha256()
+        for tensor in chain(self.model.parameters(), self.model.buffers()):
+            if tensor.is_floating_point():
+                digest.update(tensor.detach().float().cpu().contiguous().numpy().data)
+        return digest.hexdigest()
+
+    def _choose_route(self, probe: Inputs) -> None:
+        self._channels_last = self._chunks = self._bfloat16 = False
+        self._features: Tensor | None = None
+        anatomy = examine(self._working, self.norms, probe.images, lambda: self._call(probe)[0])
+        self._anatomy = anatomy
+        if anatomy.head is not None:
+            anatomy.head.forward = partial(self._classify, anatomy.head.forward)
+        self._folding = Folding(self.norms, {})
+        # Other statistics than the stored ones, which may be neutral and would hide a wrong fold.
+        mean, variance = self.norms.stored
+        moved = Moments(mean - 0.1 * variance.sqrt(), 1.3 * variance)
+        expected = tensors_in(self.run(probe, moments=moved).output)
+
+        def same_output(run: Callable[[], Any] = lambda: self.run(probe, moments=moved).output) -> bool:
+            try:
+                return alike(expected, tensors_in(run()))
+            except RuntimeError:  # such as a `view` that needs the default layout
+                return False
+
+        def one_by_one() -> Any:
+            outputs = [self.run(probe[at : at + 1], moments=moved).output for at in range(2)]
+            return map_tensors(lambda *rows: torch.cat(rows), *outputs)
+
+        convolutions = [layer for layer in self._working.modules() if isinstance(layer, nn.Conv2d)]
+        if convolutions and probe.images.ndim == 4:
+            self._channels_last = True
+            self._channels_last = same_output()
+        if self._channels_last and self._frozen_convolutions:
+            self._convert(convolutions, memory_format=torch.channels_last)
+        if anatomy.convolutions:
+            self._folding = Folding(self.norms, dict(anatomy.convolutions))
+            if not same_output():
+                self._folding.give_up()
+        self._chunks = self.device.type == "cpu" and same_output(one_by_one)
+        if self._frozen_convolutions:
+            lean.forget_inputs(self._working)
+        self._bfloat16 = self._wants_bfloat16
+
+    @staticmethod
+    def _convert(layers: Sequence[nn.Module], **how: Any) -> None:
+        for layer in layers:
+            weight = layer._parameters.get("weight")
+            if weight is not None:
+                weight.data = weight.data.to(**how)
+
+    def _context(self, weights: Tensor) -> AbstractContextManager[Any]:
+        if not weights.requires_grad:
+            return torch.no_grad()
+        return lean.packing(lossy=self._lossy) if self._frozen_convolutions else nullcontext()
+
+    def _call(self, inputs: Inputs) -> tuple[Any, Tensor]:
+        layout = torch.channels_last if self._channels_last else torch.contiguous_format
+        # Always a copy, since a model may change its input in place.
+        images = inputs.images.to(self.dtype, memory_format=layout, copy=True)
+        with torch.autocast(self.device.type, torch.bfloat16) if self._bfloat16 else nullcontext():
+            output = self._working(images, *inputs.args, **inputs.kwargs)
+        features, self._features = self._features, None
+        usable = features is not None and len(features) == len(images)
+        return output, features if features is not None and usable else logits_of(output)
+
+    def _classify(self, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+        """Note the features, and compute the logits in full precision: rounding them flips labels."""
+        x = input.to(self.dtype)
+        channels_first = x if not isinstance(self.anatomy.head, nn.Linear) else x.movedim(-1, 1)
+        self._features = x if x.ndim <= 2 else channels_first.flatten(2).mean(2)
+        with torch.autocast(self.device.type, enabled=False) if self._bfloat16 else nullcontext():
+            return forward(x)

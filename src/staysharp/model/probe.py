@@ -1,0 +1,79 @@
+"""What one watched forward pass tells about a model, whatever Python it is written in."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from staysharp.model.norms import BatchNorms
+from staysharp.model.outputs import logits_of, require_class_scores
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    classes: int
+    gives_probabilities: bool
+    head: nn.Module | None
+    """The layer whose input is the features: the one that makes the logits, else the last with weights."""
+    convolutions: dict[int, nn.Conv2d]
+    """By BatchNorm layer, the convolution whose output it reads unchanged."""
+    growth: float
+    """Elements of the largest activation, per element of the input."""
+
+
+def examine(model: nn.Module, norms: BatchNorms, images: Tensor, run: Callable[[], Any]) -> Anatomy:
+    calls: list[tuple[nn.Module, Tensor, int]] = []
+    reads: list[tuple[int, Tensor, int]] = []
+    weighted = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd)]
+    plain = {layer for layer in weighted if type(layer) is nn.Conv2d and not layer._forward_hooks}
+    hooks = [
+        layer.register_forward_hook(lambda layer, _, y: calls.append((layer, y, y._version)))
+        for layer in weighted
+    ] + [
+        norms.layers[i].register_forward_pre_hook(
+            lambda _, x, i=i: reads.extend((i, t, t._version) for t in x[:1])
+        )
+        for i in norms.foldable
+    ]
+    try:
+        logits = logits_of(run())
+    finally:
+        for hook in hooks:
+            hook.remove()
+    require_class_scores(logits, len(images))
+
+    makers = {(id(y), version): layer for layer, y, version in calls}
+    uses = Counter([layer for layer, _, _ in calls] + [index for index, _, _ in reads])
+    pairs = [(index, makers.get((id(x), version))) for index, x, version in reads]
+    classes = logits.shape[1]
+    candidates = (
+        [layer for layer, y, _ in calls if y.data_ptr() == logits.data_ptr()]
+        or [layer for layer, y, _ in calls if y.shape[1:2] == (classes,)]
+        or [layer for layer, _, _ in calls]
+    )
+    return Anatomy(
+        classes=classes,
+        gives_probabilities=bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-4).all()),
+        head=candidates[-1] if candidates else None,
+        convolutions={
+            index: layer
+            for index, layer in pairs
+            if isinstance(layer, nn.Conv2d) and layer in plain and uses[layer] == uses[index] == 1
+        },
+        growth=max([images.numel(), *(y.numel() for _, y, _ in calls)]) / images.numel(),
+    )
+
+
+def alike(expected: list[Tensor], actual: list[Tensor]) -> bool:
+    """Whether two outputs differ by no more than rounding, which is coarse in a GPU's TF32 convolutions."""
+    return len(expected) == len(actual) and all(
+        a.shape == b.shape
+        and torch.allclose(
+            a.float(), b.float(), 0, (1e-2 if a.is_cuda else 1e-4) * float(a.float().abs().max())
+        )
+        for a, b in zip(expected, actual, strict=True)
+        if a.numel()
+    )

@@ -1,0 +1,82 @@
+"""The trainable weights of a network as one flat vector.
+
+A student, a teacher, the source and the model of a while ago are then four vectors for one network.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from staysharp.errors import look_up
+from staysharp.model.norms import affine_names, install
+
+Place = tuple[str, str]
+"""The path of a module, and the name of a tensor in it."""
+
+_TOP = ("layer4", "blocks.9", "blocks.10", "blocks.11", "norm.")
+
+
+def _norms(model: nn.Module) -> list[Place]:
+    return [(path, name) for path, module in model.named_modules() for name in affine_names(module)]
+
+
+def _lower_norms(model: nn.Module) -> list[Place]:
+    """SAR's choice: leave out a ResNet's last stage, or ViT-B's last three blocks and final norm."""
+    norms = _norms(model)
+    return [place for place in norms if place[0] != "norm" and not any(t in place[0] for t in _TOP)] or norms
+
+
+def _everything(model: nn.Module) -> list[Place]:
+    places = []
+    for path, module in model.named_modules():
+        own = [name for name, tensor in module.named_parameters(recurse=False) if tensor.is_floating_point()]
+        places += [(path, name) for name in dict.fromkeys([*own, *affine_names(module)])]
+    return places
+
+
+TRAINS: dict[str, Callable[[nn.Module], list[Place]]] = {
+    "nothing": lambda _model: [],
+    "norms": _norms,
+    "lower norms": _lower_norms,
+    "everything": _everything,
+}
+
+
+class Weights:
+    """Maps a flat vector to the tensors of a model that a method trains, from input to output."""
+
+    def __init__(self, model: nn.Module, trains: str, like: Tensor) -> None:
+        tied: dict[int, list[Place]] = {}
+        for path, name in look_up("set of weights", trains, TRAINS)(model):
+            tied.setdefault(id(getattr(model.get_submodule(path), name)), []).append((path, name))
+        self._places = list(tied.values())
+        self.rebind(model)
+        tensors = [getattr(*group[0]) for group in self._homes]
+        self._shapes = [tensor.shape for tensor in tensors]
+        self.sizes = [tensor.numel() for tensor in tensors]
+        self.source = torch.cat([like.new_empty(0), *(tensor.flatten() for tensor in tensors)])
+
+    def rebind(self, model: nn.Module) -> None:
+        """Make `use` act on this copy of the model."""
+        self._homes = [[(model.get_submodule(path), name) for path, name in group] for group in self._places]
+        self._installed: Tensor | None = None
+
+    def use(self, vector: Tensor) -> None:
+        """Make the model compute with `vector`; gradients flow back to it."""
+        if vector is self._installed and not vector.requires_grad:
+            return
+        self._installed = None
+        for homes, tensor in zip(self._homes, self._split(vector), strict=True):
+            for module, name in homes:
+                install(module, name, tensor)
+        self._installed = vector
+
+    def write(self, vector: Tensor, model: nn.Module) -> None:
+        """Copy `vector` into another copy of the model."""
+        for places, tensor in zip(self._places, self._split(vector), strict=True):
+            getattr(model.get_submodule(places[0][0]), places[0][1]).copy_(tensor)
+
+    def _split(self, vector: Tensor) -> list[Tensor]:
+        pieces = zip(vector.split(self.sizes), self._shapes, strict=True) if self.sizes else ()
+        return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in pieces]

@@ -1,0 +1,70 @@
+"""Clean source data, for the methods that prepare on it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from staysharp.errors import InputError, OptionError
+from staysharp.parts.step import Step
+
+Labelled = tuple[Tensor, Tensor | None]
+
+
+class SourceData:
+    """Reads the caller's batches once, and only as far as the method needs."""
+
+    def __init__(
+        self, batches: Iterable[Any] | None, method: str, make_step: Callable[[Tensor], Step]
+    ) -> None:
+        self._batches = [batches] if isinstance(batches, Tensor) else batches
+        self._method = method
+        self._make_step = make_step
+        self._rest: Iterator[Any] | None = None
+        self._kept: list[Labelled] = []
+
+    def steps(self, limit: int, *, labelled: bool = False) -> Iterator[tuple[Step, Tensor | None]]:
+        """Up to `limit` images, a batch at a time, each with its labels."""
+        for number, (images, labels) in enumerate(self._read(limit, labelled)):
+            step = self._make_step(images)
+            step.label = f"source {number}"
+            if labelled and labels is not None and not (labels.min() >= 0 and labels.max() < step.classes):
+                raise InputError(f"source_data has labels outside the model's 0 to {step.classes - 1}.")
+            yield step, None if labels is None else labels.to(step.network.device)
+
+    def keep(self, limit: int, max_bytes: int) -> list[Labelled]:
+        """Hold the first labelled batches in memory, so that `steps` can go over them again."""
+        kept = []
+        for images, labels in self._read(limit, labelled=True):
+            kept.append((images.detach().cpu().clone(), labels))
+            max_bytes -= images.nbytes
+            if max_bytes < images.nbytes:
+                break
+        self._kept = kept
+        return kept
+
+    def _read(self, limit: int, labelled: bool) -> Iterator[Labelled]:
+        wanted = "(images, labels)" if labelled else "clean images"
+        missing = OptionError(
+            f"{self._method!r} needs source data. Pass batches of {wanted} from the training distribution "
+            "as source_data= (on the command line: --source-data)."
+        )
+        if self._batches is None:
+            raise missing
+        self._rest = self._rest or iter(self._batches)
+        left = limit
+        for batch in chain(self._kept, self._rest):
+            images, labels = (*batch, None)[:2] if isinstance(batch, tuple | list) else (batch, None)
+            if labelled and labels is None:
+                raise missing
+            if labels is not None and len(labels) != len(images):
+                raise InputError(f"A batch of source_data has {len(images)} images but {len(labels)} labels.")
+            if len(images):
+                yield images[:left], None if labels is None else torch.as_tensor(labels)[:left].long()
+            left -= len(images)
+            if left <= 0:
+                return
+        if left == limit:
+            raise missing

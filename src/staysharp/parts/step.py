@@ -1,0 +1,132 @@
+"""One batch on its way through the parts."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from staysharp.model.network import Inputs, Network, Pass
+from staysharp.parts.base import Part, state
+
+if TYPE_CHECKING:
+    from staysharp.parts.statistics import Statistics
+
+T = TypeVar("T")
+Normalization = tuple[tuple[float, ...], tuple[float, ...]]
+
+
+@dataclass(eq=False)
+class Student(Part):
+    """The weights that learn, and the place in the stream."""
+
+    weights: Tensor = state(on_reset="restore")
+    batches: int = state(0, on_reset="keep")
+    seed: int = state(0, on_reset="keep")
+    small: bool | None = state(on_reset="keep")
+
+    def start(self, network: Network) -> None:
+        self.weights = network.weights.source
+
+    def trained(self) -> int:
+        return self.weights.numel()
+
+
+@dataclass(eq=False)
+class Step:
+    """What parts can see and do during one batch. Passes are run when first asked for, and only once."""
+
+    network: Network
+    student: Student
+    statistics: Statistics
+    inputs: Inputs
+    normalization: Normalization | None = None
+    learning: bool = True
+    """Whether passes of the student carry a graph."""
+    from_memory: bool = False
+    """Whether these are remembered images rather than the batch to predict."""
+    label: str = ""
+    """Tells the random draws of several lessons in one batch apart."""
+    signals: dict[str, float | Tensor] = field(default_factory=dict)
+    """Figures to publish in `last_step.signals`."""
+    importance: Tensor = field(init=False)
+    """Each image's weight in the loss, once selected."""
+    gradient: Tensor | None = field(default=None, init=False)
+    """The gradient of the method's loss without penalties, once computed."""
+    trained: dict[str, tuple[Part, Tensor]] = field(default_factory=dict, init=False)
+    _done: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    @property
+    def images(self) -> Tensor:
+        return self.inputs.images
+
+    @property
+    def classes(self) -> int:
+        return self.network.anatomy.classes
+
+    @property
+    def small(self) -> bool:
+        """Whether the task is like CIFAR rather than ImageNet, which decides published defaults."""
+        if self.student.small is None:
+            self.student.small = max(self.images.shape[2:], default=0) <= 64 and self.classes <= 200
+        return self.student.small
+
+    @cached_property
+    def weights(self) -> Tensor:
+        """The student's weights before this batch's update."""
+        return self.trainable(self.student, "weights")
+
+    @cached_property
+    def live(self) -> Pass:
+        """The student on this batch."""
+        return self.run(weights=self.weights)
+
+    @cached_property
+    def anchor(self) -> Pass:
+        """The source weights on this batch, with the method's statistics."""
+        return self.run(weights=self.network.weights.source)
+
+    @cached_property
+    def frozen(self) -> Pass:
+        """The source model on this batch, with its stored statistics."""
+        return self.network.run(self.inputs)
+
+    @cached_property
+    def generator(self) -> torch.Generator:
+        """A CPU generator that depends only on the seed and the place in the stream."""
+        key = f"{self.student.seed} {self.student.batches} {self.label}".encode()
+        return torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(key).digest()[:8]))
+
+    def device_generator(self) -> torch.Generator:
+        """A fresh generator on the network's device, for large draws."""
+        seed = int(torch.randint(2**62, (), generator=self.generator))
+        return torch.Generator(self.network.device).manual_seed(seed)
+
+    def run(self, images: Tensor | None = None, *, weights: Tensor, rows: Tensor | None = None) -> Pass:
+        """A pass with the method's statistics, on this batch or on `images` that stand for its `rows`."""
+        inputs = self.inputs if rows is None else self.inputs[rows]
+        return self.statistics.run(self, inputs if images is None else inputs.showing(images), weights)
+
+    def trainable(self, part: Part, name: str) -> Tensor:
+        """The state `name` of `part`, as a tensor that this step's update will move."""
+        value = getattr(part, name)
+        if not self.learning:
+            return value
+        key = f"{type(part).__name__}.{name}"
+        return self.trained.setdefault(key, (part, value.detach().requires_grad_()))[1]
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Share a result between parts for the length of this step."""
+        if key not in self._done:
+            self._done[key] = compute()
+        return self._done[key]
+
+    def lesson(self, images: Tensor, label: str) -> Step:
+        """A step on remembered images, with the student's present weights."""
+        inputs = self.inputs.showing(images)
+        return replace(self, inputs=inputs, learning=True, from_memory=True, label=label)
