@@ -1,0 +1,120 @@
+"""Builds what a job describes: its model, stream and adapter."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import staysharp
+from staysharp import streams, zoo
+from staysharp.adapter import Adapter
+from staysharp.bench import catalog
+from staysharp.bench.job import SOURCE_FROM_STREAM, Job
+from staysharp.errors import OptionError
+from staysharp.model.outputs import logits_of
+from staysharp.resets import At
+
+STREAM_SOURCE_IMAGES = 2000
+
+
+class KeepClasses(nn.Module):
+    """A classifier that returns only some of its logits, as ImageNet-R and -A require."""
+
+    kept: Tensor
+
+    def __init__(self, model: nn.Module, kept: Sequence[int]) -> None:
+        super().__init__()
+        self.model = model
+        self.register_buffer("kept", torch.tensor(kept), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return logits_of(self.model(images)).index_select(1, self.kept)
+
+
+def load_model(job: Job) -> zoo.Classifier:
+    return zoo.load(job.model, job.weights, **job.of("model"))
+
+
+def open_job_stream(job: Job, classifier: zoo.Classifier) -> streams.Stream:
+    settings = {"batch_size": job.batch_size, "seed": job.seed, "device": job.device}
+    return streams.open_stream(job.stream, job.data, classifier, **settings, **job.of("stream"))
+
+
+def source_images(job: Job, classifier: zoo.Classifier, stream: streams.Stream) -> Iterator[Any] | None:
+    """The job's source data, which is not read until a method asks for it."""
+    if job.source_data is None:
+        return None
+    if job.source_data == SOURCE_FROM_STREAM:
+        return _first_images(job, classifier, stream)
+    return _labelled_images(job.source_data, job, classifier, stream.class_mask)
+
+
+def make_adapter(
+    job: Job,
+    classifier: zoo.Classifier,
+    stream: streams.Stream,
+    source_data: Iterable[Any] | None,
+    replayed: Sequence[int] = (),
+) -> Adapter:
+    """`replayed` holds the batches at which the resets of the job's guide took effect."""
+    module = classifier.module
+    if stream.class_mask is not None:
+        module = KeepClasses(module, stream.class_mask).eval()
+    optimizer = (
+        partial(catalog.find_optimizer(job.optimizer), **job.of("optimizer")) if job.optimizer else None
+    )
+    return staysharp.adapt(
+        module.to(job.device),
+        catalog.find_method(job.method),
+        reset=_policy(job, stream, replayed),
+        optimizer=optimizer,
+        source_data=source_data,
+        seed=job.seed,
+        precision=job.precision,
+        normalization=(classifier.preprocessing.mean, classifier.preprocessing.std),
+        **job.of("method"),
+    )
+
+
+def _policy(job: Job, stream: streams.Stream, replayed: Sequence[int]) -> Any:
+    options = job.of("reset")
+    if job.reset == "oracle":
+        boundaries = stream.boundaries()
+        if boundaries is None:
+            raise OptionError(f"The oracle needs domain boundaries, and this {job.stream} stream has none.")
+        return At(boundaries, **options)
+    if job.reset == "replay":
+        offset = options.get("offset", 0)
+        if type(offset) is not int:
+            raise OptionError(f"offset must be a whole number of batches, not {offset!r}.")
+        return At([batch + offset for batch in replayed if 0 < batch + offset < len(stream)])
+    if job.reset == "at" and isinstance(options.get("batches"), int):
+        options = options | {"batches": [options["batches"]]}
+    if job.reset in (catalog.OWN, catalog.own_reset(job.method)):
+        if not options:
+            return None
+        given = {key: value for key, value in job.of("method").items() if key not in catalog.ADAPTER_OPTIONS}
+        return replace(catalog.find_method(job.method)(**given).reset, **options)
+    policy = catalog.find_reset(job.reset)
+    return policy(**options) if callable(policy) else policy
+
+
+def _first_images(job: Job, classifier: zoo.Classifier, stream: streams.Stream) -> Iterator[Tensor]:
+    for count, batch in enumerate(stream.batches(), 1):
+        yield classifier.preprocessing.normalize(batch.images.to(job.device))
+        if count * job.batch_size >= STREAM_SOURCE_IMAGES:
+            return
+
+
+def _labelled_images(
+    path: str, job: Job, classifier: zoo.Classifier, mask: Sequence[int] | None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    for images, labels in streams.source_batches(path, classifier, job.batch_size):
+        if mask is not None:  # keep the images of the masked classes, labelled by position in the mask
+            rows, labels = (labels[:, None] == torch.tensor(mask)).nonzero(as_tuple=True)
+            images = images[rows]
+        if len(images):
+            yield images.to(job.device), labels.to(job.device)

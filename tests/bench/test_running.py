@@ -1,0 +1,194 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+import staysharp
+from staysharp import streams, zoo
+from staysharp.bench import runner
+from staysharp.bench.results import read_runs, unfinished_runs
+from staysharp.errors import InputError, OptionError, StateError, StaysharpError
+
+CORRUPTIONS = ["gaussian_noise", "contrast", "brightness"]
+
+
+def open_stream(bench):
+    classifier = zoo.load(f"{bench.folder}/net.py:make")
+    options = {"batch_size": 8, "images_per_domain": 32, "corruptions": CORRUPTIONS}
+    return classifier, streams.open_stream("continual", bench.folder / "data.npz", classifier, **options)
+
+
+def resets(run):
+    return [row.reset_takes_effect for row in run.trace() if row.reset]
+
+
+def test_a_run_scores_each_batch_before_learning_from_it(bench):
+    (run,) = bench("--method tent --optimizer sgd --lr 0.5 --option momentum=0.5")
+    classifier, stream = open_stream(bench)
+    adapter = staysharp.adapt(
+        classifier.module, "tent", optimizer=lambda params: torch.optim.SGD(params, lr=0.5, momentum=0.5)
+    )
+    correct, features = [], []
+    for batch in stream.batches():
+        logits = adapter(classifier.preprocessing.normalize(batch.images))
+        correct.append(int((logits.argmax(1) == batch.labels).sum()))
+        features.append(adapter.last_step.mean_features)
+    assert [row.correct for row in run.trace()] == correct
+    assert [row.segment for row in run.trace()] == [0] * 4 + [1] * 4 + [2] * 4
+    torch.testing.assert_close(torch.from_numpy(run.features()[1]), torch.stack(features))
+    assert run.trainable_parameters == 16
+    assert 0 < run.adapter_seconds < run.total_seconds
+    assert run.config["fingerprints"]["weights"] == classifier.fingerprint()
+    assert run.config["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
+
+    (summary,) = bench.table()
+    assert ",".join(summary).startswith("method,reset,stream,seed,images,accuracy,resets,images_per_s,")
+    assert float(summary["accuracy"]) == pytest.approx(100 * sum(correct) / 96, abs=1e-3)
+    assert (summary["lr"], summary["generated"]) == ("0.5", "True")
+    domains = bench.table("domains")
+    assert ",".join(domains[0]) == "method,reset,stream,seed,domain,images,accuracy"
+    assert [(row["domain"], float(row["accuracy"])) for row in domains] == [
+        (name, 100 * sum(correct[4 * index : 4 * index + 4]) / 32) for index, name in enumerate(CORRUPTIONS)
+    ]
+
+
+def test_triggers_are_scored_against_the_boundaries(bench):
+    oracle, periodic = bench("--method tent --reset oracle,periodic --option every=5")
+    assert resets(oracle) == [4, 8]
+    assert vars(oracle.detection) == {"boundaries": 2, "hits": 2, "false_alarms": 0, "mean_delay": 0}
+    assert resets(periodic) == [5, 10]
+    assert periodic.detection.mean_delay == 1.5
+
+
+def test_mixed_streams_are_scored_by_each_images_domain(bench):
+    (run,) = bench("--method bn --stream mixed")
+    assert {name: score.images for name, score in run.domains.items()} == dict.fromkeys(CORRUPTIONS, 32)
+
+
+def test_replay_shifts_the_triggers_resets(bench):
+    options = "--images-per-domain 80 --lr 0.3 --option interval=2"
+    guide, *replays = bench(f"--method tent+replay --option offset=-1,0,3 {options}")
+    assert (guide.reset, guide.method_options["restore"]) == ("abr", "source")
+    assert resets(guide)
+    for run in replays:
+        offset = run.method_options["offset"]
+        assert resets(run) == [batch + offset for batch in resets(guide) if batch + offset < 30]
+        if offset == 0:
+            assert [row.correct for row in run.trace()] == [row.correct for row in guide.trace()]
+    assert len(bench(f"--method tent+abr --option restore=source {options}")) == 4  # the guide is that run
+
+
+def test_the_method_sees_only_the_masked_classes(bench, monkeypatch):
+    classifier, stream = open_stream(bench)
+    expected = []
+    for batch in stream.batches():
+        logits = classifier.module(classifier.preprocessing.normalize(batch.images))
+        expected.append(int((logits[:, [3, 1]].argmax(1) == batch.labels).sum()))
+    real = streams.open_stream
+
+    def masked(*arguments, **options):
+        opened = real(*arguments, **options)
+        object.__setattr__(opened, "class_mask", [3, 1])
+        return opened
+
+    monkeypatch.setattr(streams, "open_stream", masked)
+    (run,) = bench("--method source")
+    assert [row.correct for row in run.trace()] == expected
+
+
+def test_the_feature_sample_is_bounded(bench, monkeypatch):
+    monkeypatch.setattr(runner, "FEATURE_SAMPLES", 5)
+    rows, features = bench("--method bn")[0].features()
+    assert [row.batch for row in rows] == [0, 3, 6, 9]
+    assert features.shape == (4, 8)
+
+
+def test_later_commands_add_runs_and_reuse_finished_ones(bench):
+    (first,) = bench("--method tent")
+    moved = shutil.copy(bench.folder / "data.npz", bench.folder / "moved.npz")
+    runs = bench(f"--method tent+none,eata --seeds 0,1 --data {moved} --source-data {moved}")
+    assert len(runs) == len(bench.table()) == 4
+    assert first in runs
+
+
+def test_other_data_and_weights_are_other_runs(bench):
+    bench("--method bn")
+    bench(f"--method bn --model {bench.folder}/net.py:other")
+    bench.write_data(seed=1)
+    assert len(bench("--method bn")) == 3
+    for table in ("summary", "domains"):
+        assert len({(row["model"], row["data"]) for row in bench.table(table)}) == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ("--method bn,eata", OptionError, "eata.*source"),
+        ("--method bn,tent+periodic --option every=0", OptionError, "every"),
+        ("--method bn,tent --optimizer sgd --lr -1", OptionError, "learning rate"),
+        ("--method bn,tent+oracle --stream continual,ccc", OptionError, "boundaries"),
+        ("--method bn --severity 5,6", OptionError, "everity"),
+        ("--method bn --data nowhere.npz", InputError, "nowhere.npz"),
+    ],
+)
+def test_nothing_runs_if_any_job_is_invalid(bench, arguments, error, message):
+    with pytest.raises(error, match=message):
+        bench(arguments)
+    assert not (bench.folder / "out").exists()
+
+
+PLUGIN = """
+import staysharp
+
+def gentle(rate=0.01):
+    return staysharp.METHODS["tent"](lr=rate)
+
+def thirds():
+    return staysharp.resets.Periodic(every=3)
+"""
+
+
+def test_methods_and_resets_from_a_users_file(bench):
+    (bench.folder / "=mine.py").write_text(PLUGIN)
+    runs = bench(
+        f"--method {bench.folder}/=mine.py:gentle+{bench.folder}/=mine.py:thirds --option rate=0.1,1"
+    )
+    assert sorted(run.method_options["rate"] for run in runs) == [0.1, 1]
+    assert resets(runs[0]) == [3, 6, 9, 12]
+    assert bench.table()[0]["method"] == "'=mine.py:gentle"
+
+
+def test_a_failing_job_leaves_the_others(bench, monkeypatch, capsys):
+    real = runner._step
+
+    def faulty(adapter, batch, images, progress, *rest, **options):
+        if adapter.reset_name == "dss" and progress.batches == 5:
+            raise RuntimeError("out of luck")
+        real(adapter, batch, images, progress, *rest, **options)
+
+    monkeypatch.setattr(runner, "_step", faulty)
+    with pytest.raises(StaysharpError, match="1 of 3 jobs failed"):
+        bench("--method bn,tent+dss,tent")
+    assert "RuntimeError: out of luck" in capsys.readouterr().err
+    assert [(row["method"], row["reset"]) for row in bench.table()] == [("bn", "none"), ("tent", "none")]
+    assert len(unfinished_runs(bench.folder / "out")) == 1
+
+
+def test_other_results_are_not_overwritten(bench):
+    (bench.folder / "out").mkdir()
+    (bench.folder / "out/summary.csv").write_text("mine")
+    with pytest.raises(StateError, match="not written by staysharp"):
+        bench("--method bn")
+    assert (bench.folder / "out/summary.csv").read_text() == "mine"
+
+
+def test_damaged_and_newer_results_are_refused(bench):
+    (run,) = bench("--method bn")
+    trace, record = run.folder / "trace.jsonl", run.folder / "run.json"
+    trace.write_text(trace.read_text().partition("\n")[2])
+    with pytest.raises(StateError, match="11 of 12"):
+        list(run.trace())
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 2}))
+    with pytest.raises(StateError, match="newer format"):
+        read_runs(bench.folder / "out")
