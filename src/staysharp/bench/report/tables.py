@@ -1,0 +1,105 @@
+"""The report's tables, as plain text that `markup` turns into each format."""
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from staysharp.bench.report.groups import Comparison, Experiment
+
+MOST_DOMAINS = 40
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    deviation: str = ""
+    best: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    note: str
+    header: list[str]
+    rows: list[list[Cell]]
+
+
+_ABSENT = Cell("–")
+
+
+def spread(values: list[float]) -> tuple[float, float | None]:
+    """The mean, and the sample deviation if there are several values."""
+    return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
+
+
+def accuracy_table(comparison: Comparison) -> Table:
+    """Accuracy overall and in each domain."""
+    experiments = comparison.experiments
+    domains = list(dict.fromkeys(name for each in experiments for run in each.runs for name in run.domains))
+    note = "In percent: mean ± sample deviation over seeds, with each column's best in bold."
+    if len(domains) > MOST_DOMAINS:
+        note += f" The {len(domains):,} domains are in domains.csv."
+        domains = []
+    columns = [[[run.accuracy for run in each.runs] for each in experiments]]
+    columns += [
+        [[run.domains[name].accuracy for run in each.runs if name in run.domains] for each in experiments]
+        for name in domains
+    ]
+    rows = [
+        [Cell(each.label), Cell(str(len(each.runs))), *cells]
+        for each, *cells in zip(experiments, *map(_ranked, columns), strict=True)
+    ]
+    header = ["Method", "Seeds", "Overall", *domains]
+    return Table(f"Accuracy on {comparison.title}", f"{note} Setting: {comparison.setting}", header, rows)
+
+
+def reset_table(comparison: Comparison) -> Table:
+    """Resets against the true boundaries, where those are known, and calibration and cost."""
+    cells = [_reset_cells(each) for each in comparison.experiments]
+    header = [name for name in cells[0] if any(row[name] != _ABSENT for row in cells)]
+    note = "Means over seeds. Speed counts the method's own time, without the wait for images."
+    if "Hits" in header:
+        note += (
+            " A hit is the first reset soon after a true boundary, and any other reset is a false alarm."
+            " Delay is the mean over hits."
+        )
+    rows = [[row[name] for name in header] for row in cells]
+    return Table(f"Resets and cost on {comparison.title}", note, header, rows)
+
+
+def _reset_cells(experiment: Experiment) -> dict[str, Cell]:
+    runs = experiment.runs
+    found = [run.detection for run in runs if run.detection and (run.reset != "none" or run.resets)]
+    delays = [each.mean_delay for each in found if each.mean_delay is not None for _ in range(each.hits)]
+    return {
+        "Method": Cell(experiment.label),
+        "Resets": _mean(run.resets for run in runs),
+        "Boundaries": _mean(each.boundaries for each in found),
+        "Hits": _mean(each.hits for each in found),
+        "False alarms": _mean(each.false_alarms for each in found),
+        "Delay (batches)": _mean(delays),
+        "Calibration error (%)": _mean(run.calibration_error for run in runs),
+        "Images/s": _mean(run.images_per_s for run in runs),
+        "Peak memory (MB)": _mean(round(run.peak_memory_mb) for run in runs if run.peak_memory_mb),
+        "Trained parameters": _mean(run.trainable_parameters for run in runs),
+    }
+
+
+def _mean(values: Iterable[float]) -> Cell:
+    """To one decimal, unless the values are counts with a whole mean."""
+    numbers = list(values)
+    if not numbers:
+        return _ABSENT
+    mean = statistics.mean(numbers)
+    return Cell(f"{mean:,}" if isinstance(mean, int) else f"{mean:,.1f}")
+
+
+def _ranked(column: list[list[float]]) -> list[Cell]:
+    """Each row's mean and deviation, marking the highest as printed if it has a rival."""
+    means = [round(statistics.fmean(values), 1) for values in column if values]
+    highest = max(means) if len(means) > 1 else None
+
+    def cell(mean: float, deviation: float | None) -> Cell:
+        return Cell(f"{mean:.1f}", "" if deviation is None else f"{deviation:.1f}", round(mean, 1) == highest)
+
+    return [cell(*spread(values)) if values else _ABSENT for values in column]
