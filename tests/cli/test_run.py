@@ -136,6 +136,22 @@ def test_each_reset_marks_one_row(run, arguments, marked):
     assert [index for index, cell in enumerate(column("reset")) if cell == "1"] == marked
 
 
+def test_blank_and_repeated_frames_are_predicted(run):
+    for index in range(9):
+        Image.new("RGB", (4, 4)).save(f"in/blank_{index}.png")
+        paint(f"in/same_{index}.png", 1)
+    assert "Images: 30 Unreadable: 0" in run()
+    assert all(0 < float(cell) <= 1 for cell in column("confidence"))
+
+
+def test_a_terminal_gets_a_progress_bar(run, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    Path("broken").mkdir()
+    Path("broken/a.png").touch()
+    assert "1/1" in run(folder="broken", status=1)  # a failed run is the one that returns stderr
+
+
 def test_a_method_from_a_file(run):
     run("--method source --output source.csv")
     run("--method mine.py:frozen")
@@ -150,7 +166,7 @@ def test_source_data_reaches_the_method(run):
 
 
 def test_state_carries_learning_to_the_next_run(run):
-    learning = "--method tent --option lr=0.1"
+    learning = "--method tent --option lr=0.1 --option repeat_tolerance=none"
     run(f"{learning} --output whole.csv")
     Path("later").mkdir()
     for index in range(8, 12):

@@ -24,6 +24,8 @@ def main() -> None:
     """Run a command. What the user can mend is one line on stderr and exit status 1."""
     warnings.filterwarnings("ignore", module=r"PIL\.")  # an image is either read or reported by name
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="staysharp")
     except (StaysharpError, OSError) as error:

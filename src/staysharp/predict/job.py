@@ -8,10 +8,11 @@ from contextlib import closing
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import staysharp
 from staysharp import zoo
+from staysharp.adapter import Adapter
 from staysharp.atomic import replacing
 from staysharp.errors import InputError, OptionError
 from staysharp.predict.frames import Folder, in_batches
@@ -20,9 +21,6 @@ from staysharp.predict.rows import require_writable, writing_rows
 from staysharp.predict.settings import Settings
 from staysharp.predict.summary import Summary
 from staysharp.streams.prefetch import prefetch
-
-if TYPE_CHECKING:
-    from staysharp.adapter import Adapter
 
 RECORD_FORMAT = 1
 GPU_DECODE_THREADS = 8  # on a CPU the model needs the cores, and one thread keeps ahead of it

@@ -2,25 +2,22 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
+from staysharp.adapter import Adapter
 from staysharp.errors import OptionError
 from staysharp.predict.frames import Frame
 from staysharp.predict.rows import Row
 from staysharp.zoo import Preprocessing
-
-if TYPE_CHECKING:
-    from staysharp.adapter import Adapter
 
 
 def classify(
     batch: Sequence[Frame],
     preprocessing: Preprocessing,
     device: torch.device,
-    adapter: "Adapter",
-    frozen: "Adapter | None" = None,
+    adapter: Adapter,
+    frozen: Adapter | None = None,
 ) -> Iterator[Row]:
     """Yield a row for each frame, and let the adapter learn from the batch.
 
@@ -47,7 +44,9 @@ def classify(
             yield Row(frame.position, frame.name, reset=reset, error="the model's output is not finite")
 
 
-def _best(adapter: "Adapter", images: torch.Tensor) -> list[tuple[int, float]]:
+def _best(adapter: Adapter, images: torch.Tensor) -> list[tuple[int, float]]:
     adapter(images)
-    confidences, classes = adapter.last_step.probabilities.max(dim=1)
+    probabilities = adapter.last_step.probabilities
+    assert probabilities is not None  # set by every call
+    confidences, classes = probabilities.max(dim=1)
     return list(zip(classes.tolist(), confidences.tolist(), strict=True))

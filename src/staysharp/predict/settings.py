@@ -4,19 +4,18 @@ import inspect
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 import staysharp
 from staysharp import plugins, streams
+from staysharp.adapter import Adapter
 from staysharp.errors import OptionError, look_up
 from staysharp.zoo import Classifier
 
-if TYPE_CHECKING:
-    from staysharp.adapter import Adapter
-
 RESET_PREFIX = "reset."
+NOT_OPTIONS = {"model", "method", "reset", "optimizer", "source_data", "seed", "precision", "normalization"}
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,9 @@ class Settings:
     overwrite: bool
     options: dict[str, Any]
 
-    def adapter(self, classifier: Classifier) -> "Adapter":
+    def adapter(self, classifier: Classifier) -> Adapter:
         options = {key: value for key, value in self.options.items() if not key.startswith(RESET_PREFIX)}
-        if taken := sorted(options.keys() & inspect.signature(staysharp.adapt).parameters):
+        if taken := sorted(options.keys() & NOT_OPTIONS):
             raise OptionError(f"{taken[0]} is not an option of a method. See `staysharp run --help`.")
         source_data = None
         if self.source_data:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from staysharp.errors import ModelError, OptionError
+from staysharp.model.outputs import logits_of, require_class_scores
 from staysharp.zoo.preprocessing import Preprocessing
 
 
@@ -22,17 +23,17 @@ class Classifier:
 
     @cached_property
     def class_count(self) -> int:
-        """The number of outputs, found by classifying one blank picture."""
-        from staysharp.model.outputs import logits_of
-
+        """The number of outputs, found by classifying two blank pictures."""
         height, width = self.preprocessing.size
         like = next(self.module.parameters(), torch.zeros(()))
         try:
             with torch.no_grad():
-                output = self.module(torch.zeros(1, 3, height, width).to(like))
+                output = self.module(torch.zeros(2, 3, height, width).to(like))
         except Exception as error:
             raise ModelError(f"{self.name} fails on a {height}x{width} RGB image: {error}") from error
-        return int(logits_of(output).shape[-1])
+        logits = logits_of(output)
+        require_class_scores(logits, 2)
+        return logits.shape[1]
 
     def check(self) -> None:
         """Refuse a module that fails at the input size, or whose outputs do not match the class names."""
