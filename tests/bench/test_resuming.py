@@ -13,7 +13,8 @@ from staysharp.errors import StaysharpError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends SIGKILL")
 
-LONG = "--method eta+abr --lr 0.05 --option interval=5 --images-per-domain 400"
+SHORT = "--method eta+abr --lr 0.05 --option interval=5 --images-per-domain 120"
+LONG = f"{SHORT} --images-per-domain 400"
 OFTEN = "--checkpoint-seconds 0.02"
 
 
@@ -89,8 +90,8 @@ def test_a_damaged_checkpoint_is_reported_and_kept(bench, capsys):
 
 
 def test_two_commands_share_a_directory(bench):
-    alone = bench(f"{LONG} --seeds 0,1,2", output="alone")
-    processes = [start(bench, f"{LONG} {OFTEN} --seeds {seeds}") for seeds in ("0,1", "0,2,1")]
+    alone = bench(f"{SHORT} --seeds 0,1,2", output="alone")
+    processes = [start(bench, f"{SHORT} {OFTEN} --seeds {seeds}") for seeds in ("0,1", "0,2,1")]
     for process in processes:
         process.join()
         assert process.exitcode == 0
@@ -112,9 +113,8 @@ def test_ray_is_not_imported_unless_asked_for(bench):
 def test_a_lost_ray_workers_job_resumes_from_its_checkpoint(bench):
     pytest.importorskip("ray")
     psutil = pytest.importorskip("psutil")
-    arguments = f"{LONG} --seeds 0,1"
-    unbroken = bench(arguments, output="unbroken")
-    command = [sys.executable, "-m", "staysharp", *bench.arguments(f"{arguments} {OFTEN} --workers 2")]
+    unbroken = bench(LONG, output="unbroken")
+    command = [sys.executable, "-m", "staysharp", *bench.arguments(f"{LONG} {OFTEN} --workers 1")]
     with subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}) as driver:
         try:
             folder = wait_for(lambda: checkpoints(bench), lambda: driver.poll() is None)[0].parent

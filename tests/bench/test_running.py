@@ -3,11 +3,13 @@ import shutil
 
 import pytest
 import torch
+from PIL import Image
 
 import staysharp
 from staysharp import streams, zoo
 from staysharp.bench import runner
 from staysharp.bench.results import read_runs, unfinished_runs
+from staysharp.cli import app
 from staysharp.errors import InputError, OptionError, StateError, StaysharpError
 
 CORRUPTIONS = ["gaussian_noise", "contrast", "brightness"]
@@ -121,13 +123,34 @@ def test_other_data_and_weights_are_other_runs(bench):
         assert len({(row["model"], row["data"]) for row in bench.table(table)}) == 3
 
 
+def test_a_listed_image_that_changes_makes_another_run(bench):
+    (bench.folder / "list.csv").write_text("file,label\na.png,0\nb.png,1\n")
+    Image.new("RGB", (32, 32), "red").save(bench.folder / "a.png")
+    arguments = f"bench --data {bench.folder}/list.csv --model {bench.folder}/net.py:make --stream as-is"
+    for colour in ("blue", "blue", "green"):
+        Image.new("RGB", (32, 32), colour).save(bench.folder / "b.png")
+        app(f"{arguments} --method source --output {bench.folder}/out".split(), standalone_mode=False)
+    assert [(run.generated, run.detection) for run in bench.runs()] == [(False, None)] * 2
+
+
+def test_a_preset_runs_with_its_settings_overridden(bench):
+    runs = bench(
+        "--preset abr-table1 --stream continual --method eata,rdumb --seeds 1 --scale 0.01 --images-per-domain 3200"
+    )
+    assert [(run.score.images, run.method_options) for run in runs] == [
+        (96, {"source_data": "stream"}),
+        (96, {"every": 10}),
+    ]
+    assert resets(runs[1]) == [10]
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
         ("--method bn,eata", OptionError, "eata.*source"),
         ("--method bn,tent+periodic --option every=0", OptionError, "every"),
         ("--method bn,tent --optimizer sgd --lr -1", OptionError, "learning rate"),
-        ("--method bn,tent+oracle --stream continual,ccc", OptionError, "boundaries"),
+        ("--method bn,tent+oracle --stream continual,ccc", OptionError, "oracle needs domain boundaries"),
         ("--method bn --severity 5,6", OptionError, "everity"),
         ("--method bn --data nowhere.npz", InputError, "nowhere.npz"),
     ],

@@ -39,7 +39,7 @@ def load_model(job: Job) -> zoo.Classifier:
 
 
 def open_job_stream(job: Job, classifier: zoo.Classifier) -> streams.Stream:
-    settings = {"batch_size": job.batch_size, "seed": job.seed, "device": job.device}
+    settings: dict[str, Any] = {"batch_size": job.batch_size, "seed": job.seed, "device": job.device}
     return streams.open_stream(job.stream, job.data, classifier, **settings, **job.of("stream"))
 
 

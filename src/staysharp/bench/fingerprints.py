@@ -48,7 +48,8 @@ def _hash(files: list[str], root: str) -> str:
 
 
 def _files(folder: str) -> list[str]:
-    files, seen = [], set()
+    files: list[str] = []
+    seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         real = os.path.realpath(parent)

@@ -167,5 +167,5 @@ def _job(parts: Parts, settings: dict[tuple[str, str], Any], scale: float) -> Jo
             raise OptionError(f"Give --{required}, or set {required} in the sweep file.")
     if fields.get("device", "auto") == "auto":
         fields["device"] = "cuda" if torch.cuda.is_available() else "cpu"
-    names = {part: parts[part][0] for part in ("method", "reset", "stream", "optimizer") if part in parts}
-    return Job(**names, **fields, options=options)
+    fields |= {part: parts[part][0] for part in ("method", "reset", "stream", "optimizer") if part in parts}
+    return Job(**fields, options=options)

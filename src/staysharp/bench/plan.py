@@ -23,9 +23,10 @@ TRIAL_IMAGES = 4  # of source data, which in full can take a method minutes
 def plan(jobs: Sequence[Job]) -> list[Task]:
     """One task for each distinct job, and for each job that another replays."""
     planner = _Planner()
+    by_stream = sorted(range(len(jobs)), key=lambda index: _stream_key(jobs[index]))  # to open each once
+    planned = {index: planner.task(jobs[index]) for index in by_stream}
     tasks: dict[str, Task] = {}
-    for job in jobs:
-        task = planner.task(job)
+    for _, task in sorted(planned.items()):
         for needed in filter(None, (task.guide, task)):
             tasks.setdefault(needed.name, needed)
     return list(tasks.values())
@@ -33,6 +34,14 @@ def plan(jobs: Sequence[Job]) -> list[Task]:
 
 def _key(*settings: Any) -> str:
     return json.dumps(settings, sort_keys=True)
+
+
+def _model_key(job: Job) -> str:
+    return _key(job.model, job.weights, job.of("model"))
+
+
+def _stream_key(job: Job) -> str:
+    return _key(_model_key(job), job.stream, job.data, job.batch_size, job.seed, job.of("stream"))
 
 
 class _Planner:
@@ -43,9 +52,8 @@ class _Planner:
 
     def task(self, job: Job) -> Task:
         local = replace(job, device="cpu")  # the GPUs may be on other machines
-        model_key = _key(job.model, job.weights, job.of("model"))
+        model_key, stream_key = _model_key(job), _stream_key(job)
         classifier = self._reuse("model", model_key, lambda: load_model(local))
-        stream_key = _key(model_key, job.stream, job.data, job.batch_size, job.seed, job.of("stream"))
         stream = self._reuse("stream", stream_key, lambda: open_job_stream(local, classifier))
 
         stream_traits = stream.class_mask, stream.boundaries() is None

@@ -4,7 +4,7 @@ import json
 import math
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
@@ -30,6 +30,8 @@ from staysharp.zoo import Classifier
 CHECKPOINT = "checkpoint.safetensors"
 FEATURE_SAMPLES = 600
 
+Watcher = Callable[[int, int], None]  # is told the batches done, and their total
+
 
 @dataclass
 class Progress:
@@ -43,7 +45,9 @@ class Progress:
     tally: Tally = field(default_factory=Tally)
 
 
-def run_task(task: Task, directory: Path, *, checkpoint_seconds: float = 60, wait: bool = True) -> None:
+def run_task(
+    task: Task, directory: Path, *, checkpoint_seconds: float, wait: bool, watch: Watcher | None
+) -> None:
     """Complete the task's run in `directory`.
 
     While another process has the run, wait for it, or without `wait` raise `filelock.Timeout`.
@@ -56,11 +60,11 @@ def run_task(task: Task, directory: Path, *, checkpoint_seconds: float = 60, wai
         if not results.is_complete(folder):
             for litter in folder.glob(".*.partial"):
                 litter.unlink()
-            _run(task, directory, checkpoint_seconds).write()
+            _run(task, directory, checkpoint_seconds, watch).write()
         (folder / CHECKPOINT).unlink(missing_ok=True)
 
 
-def _run(task: Task, directory: Path, checkpoint_seconds: float) -> Run:
+def _run(task: Task, directory: Path, checkpoint_seconds: float, watch: Watcher | None) -> Run:
     job, folder = task.job, task.folder(directory)
     memory, started = PeakMemory(job.device), time.perf_counter()
     classifier = load_model(job)
@@ -84,6 +88,8 @@ def _run(task: Task, directory: Path, checkpoint_seconds: float) -> Run:
         saved = time.perf_counter()
         for batch, images in batches:
             _step(adapter, batch, images, progress, trace, sample=progress.batches % stride == 0)
+            if watch:
+                watch(progress.batches, len(stream))
             if time.perf_counter() - saved >= checkpoint_seconds:
                 settle(trace)
                 adapter.save(folder / CHECKPOINT, metadata={"progress": json.dumps(asdict(progress))})
@@ -107,6 +113,7 @@ def _step(
     before = time.perf_counter()
     adapter(images)
     step = adapter.last_step
+    assert step.probabilities is not None  # no batch of a stream is empty
     probabilities = step.probabilities.cpu()  # waits for a GPU to finish
     progress.adapter_seconds += time.perf_counter() - before
 

@@ -11,7 +11,7 @@ from filelock import Timeout
 
 from staysharp.bench.job import Task
 from staysharp.bench.results import is_complete
-from staysharp.bench.runner import run_task
+from staysharp.bench.runner import Watcher, run_task
 from staysharp.errors import StaysharpError
 
 
@@ -33,13 +33,18 @@ class Attempt:
     checkpoint_seconds: float
     wait: bool
 
-    def __call__(self) -> Outcome:
+    def __call__(self, watch: Watcher | None = None) -> Outcome:
         try:
-            run_task(self.task, self.directory, checkpoint_seconds=self.checkpoint_seconds, wait=self.wait)
-        except Timeout:
-            return Outcome(self.task, "busy")
+            run_task(
+                self.task,
+                self.directory,
+                checkpoint_seconds=self.checkpoint_seconds,
+                wait=self.wait,
+                watch=watch,
+            )
         except (StaysharpError, OSError) as error:
-            return Outcome(self.task, "failed", str(error))
+            busy = isinstance(error, Timeout) and not self.wait
+            return Outcome(self.task, "busy" if busy else "failed", str(error))
         except Exception as error:  # in a user's method, say: keep what is needed to find it
             place = traceback.extract_tb(error.__traceback__)[-1]
             cause = f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
@@ -59,14 +64,15 @@ class Pool(Protocol):
 class ThisProcess:
     """Runs attempts one after another."""
 
-    def __init__(self) -> None:
+    def __init__(self, watch: Watcher | None = None) -> None:
+        self._watch = watch
         self._queue: deque[Attempt] = deque()
 
     def submit(self, attempt: Attempt) -> None:
         self._queue.append(attempt)
 
     def next_outcome(self) -> Outcome:
-        return self._queue.popleft()()
+        return self._queue.popleft()(self._watch)
 
 
 def execute(

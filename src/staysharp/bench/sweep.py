@@ -1,5 +1,6 @@
 """A sweep as the user wrote it: a TOML file or a preset, and the command line's settings over it."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets"
 MAX_FILE_BYTES = 1_000_000
 
 _AXES = ("method", "reset", "stream")
+_PAIR = re.compile(r"(\w+|.*?\.py:\w+)\s*\+(.+)")  # a plugin's folder may hold a plus too
 _SINGULAR = {"methods": "method", "resets": "reset", "streams": "stream", "seeds": "seed"}
 _PATHS = ("data", "weights", "source_data", "image_list", "output")
 _CONTROLS: dict[str, tuple[type, float | None]] = {  # type, and the number that it must exceed
@@ -62,6 +64,8 @@ def read_sweep(file: Path | None, overrides: Mapping[str, Any]) -> Sweep:
     given = _tidy(overrides, Path())
     if "model" in given:
         written.pop("weights", None)
+    if given.keys() & {"workers", "address"}:
+        written = {key: value for key, value in written.items() if key not in ("workers", "address")}
     listed, chosen = ({axis: layer.pop(axis, []) for axis in _AXES} for layer in (written, given))
     methods = _choose(listed["method"], chosen["method"])
     if not methods:
@@ -73,6 +77,8 @@ def read_sweep(file: Path | None, overrides: Mapping[str, Any]) -> Sweep:
         _check_control(name, value)
     if "workers" in controls and "address" in controls:
         raise OptionError("--workers starts a local Ray and --address joins a cluster. Give one of them.")
+    if controls.get("gpus_per_job", 1) > 1:
+        raise OptionError("A job runs on one GPU, so gpus_per_job can be at most 1.")
     return Sweep(
         methods=methods,
         resets=_choose(listed["reset"], chosen["reset"]),
@@ -148,13 +154,11 @@ def _entry(axis: str, item: Any, base: Path) -> Entry:
         raise OptionError(
             f"{min(misplaced)} cannot be set for the {axis} {name} alone. Move it to the top of the file."
         )
-    first, plus, second = name.partition("+")
-    if axis == "method" and plus:
+    if axis == "method" and (pair := _PAIR.fullmatch(name.strip())):
+        first, second = pair.groups()
         if resets:
             raise OptionError(f"{name} names its reset already, so it cannot have a list of them.")
-        return Entry(
-            _locate(axis, first.strip(), base), options, [_entry("reset", second, base)], paired=True
-        )
+        return Entry(_locate(axis, first, base), options, [_entry("reset", second, base)], paired=True)
     return Entry(_locate(axis, name.strip(), base), options, resets)
 
 

@@ -10,7 +10,7 @@ from staysharp.cli import options
 from staysharp.errors import OptionError, StaysharpError
 
 if TYPE_CHECKING:
-    from staysharp.bench.results import Run
+    from staysharp.bench.job import Task
     from staysharp.bench.sweep import Sweep
 
 
@@ -114,36 +114,55 @@ def _run(sweep: "Sweep", dry_run: bool) -> None:
 
     import staysharp
     from staysharp.bench.grid import expand
-    from staysharp.bench.launch import run_sweep
     from staysharp.bench.plan import plan
-    from staysharp.bench.results import read_run
 
     staysharp.tune_process()
     jobs = expand(sweep)
-    if sweep.address is None:
-        for device in {job.device for job in jobs}:
+    for device in {job.device for job in jobs}:
+        if (sweep.workers or sweep.address) and device not in ("cpu", "cuda"):
+            raise OptionError(f"Ray chooses each job's GPU, so the device is cpu or cuda, not {device!r}.")
+        if sweep.address is None:
             options.pick_device(device)
     tasks = plan(jobs)
     if dry_run or sweep.output is None:
         typer.echo("\n".join(str(task.job) for task in tasks))
-        return
+    else:
+        _run_tasks(sweep, tasks, Path(sweep.output))
 
-    directory, failures = Path(sweep.output), 0
+
+def _run_tasks(sweep: "Sweep", tasks: "list[Task]", directory: Path) -> None:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from staysharp.bench.launch import run_sweep
+    from staysharp.bench.results import read_run
+
+    console, failures = Console(stderr=True), 0
+    on_ray = bool(sweep.workers or sweep.address)
+    bar = Progress(console=console, transient=True, disable=on_ray or not console.is_terminal)
+    line = bar.add_task("Batches of this job", total=None)
+
+    def watch(done: int, total: int) -> None:
+        if not bar.disable:
+            bar.start()
+            bar.update(line, completed=done, total=total)
+
     typer.echo(f"Running {len(tasks)} job{'s' * (len(tasks) != 1)} into {directory}", err=True)
-    for count, outcome in enumerate(run_sweep(sweep, tasks, directory), 1):
-        heading = f"[{count}/{len(tasks)}] {outcome.task.job}:"
-        if outcome.status == "failed":
-            failures += 1
-            typer.echo(f"{heading} FAILED. {' '.join(outcome.error.split())}", err=True)
-        else:
-            result = _describe(read_run(outcome.task.folder(directory)))
-            typer.echo(f"{heading} {result}{' (reused)' * (outcome.status == 'reused')}")
+    try:
+        for count, outcome in enumerate(run_sweep(sweep, tasks, directory, watch), 1):
+            bar.live.stop()
+            bar.reset(line)
+            heading = f"[{count}/{len(tasks)}] {outcome.task.job}:"
+            if outcome.status == "failed":
+                failures += 1
+                typer.echo(f"{heading} FAILED. {' '.join(outcome.error.split())}", err=True)
+                continue
+            run = read_run(outcome.task.folder(directory))
+            scores = f"{run.accuracy:.2f}% of {run.score.images:,} images, resets: {run.resets}"
+            speed = "reused" if outcome.status == "reused" else f"{run.images_per_s:,.1f} images/s"
+            typer.echo(f"{heading} {scores}, {speed}")
+    finally:
+        bar.live.stop()
     if failures:
         raise StaysharpError(f"{failures} of {len(tasks)} jobs failed. The others are in {directory}.")
     typer.echo(f"Wrote {directory / 'summary.csv'}. For plots, run: staysharp report {directory}", err=True)
-
-
-def _describe(run: "Run") -> str:
-    return (
-        f"{run.accuracy:.2f}% of {run.score.images:,}, {run.resets} resets, {run.images_per_s:,.1f} images/s"
-    )
