@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from staysharp.atomic import replacing
 from staysharp.errors import StateError
+from staysharp.model.outputs import logits_of
 from staysharp.streams.datasets import Arrays, Files, Steps, degrade
 from staysharp.streams.stream import chunk_size, seeded
 from staysharp.zoo import Classifier
@@ -99,8 +100,6 @@ class Calibration:
 
     @torch.no_grad()
     def _accuracy(self, images: Tensor, labels: Tensor) -> float:
-        from staysharp.model.outputs import logits_of
-
         preprocessing = self._classifier.preprocessing
         dtype = next(self._module.parameters(), torch.zeros(())).dtype
         predictions = [

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -56,7 +58,9 @@ class Table:
             raise InputError(f"{path} is not valid CSV: {error}.") from error
         if not self.runs:
             raise InputError(f"{path} lists no images.")
-        self.indices = map_labels(path, list(labels), classifier)
+        names = {label: _without_point(label, classifier) for label in labels}
+        indices = map_labels(path, list(names.values()), classifier)
+        self.indices = {label: indices[name] for label, name in names.items()}
 
     def rows(self, start: int, count: int) -> Iterator[Row]:
         line, position = self._marks[start // _MARK_EVERY]
@@ -65,7 +69,12 @@ class Table:
             yield from islice(self._rows(text, line), start % _MARK_EVERY, start % _MARK_EVERY + count)
 
     def locate(self, row: Row) -> Path:
-        return self.path.parent / row.file.replace("\\", "/")
+        """The row's file. A list made on another system may spell its separators and accents differently."""
+        name = row.file.replace("\\", "/")
+        for spelling in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
+            if (file := self.path.parent / spelling).is_file():
+                return file
+        raise InputError(f"{self.path}, line {row.line}: there is no file {name!r} in {self.path.parent}.")
 
     def _open(self) -> TextIO:
         return self.path.open(encoding="utf-8-sig", newline="")
@@ -103,10 +112,7 @@ class Table:
             raise InputError(f"{where} has no {'label' if row.file else 'file'}.")
         if self.runs and bool(row.segment) != bool(self.runs[-1][0]):
             raise InputError(f"{where}: some rows have a segment and some do not. Fill in all or none.")
-        if not self.locate(row).is_file():
-            raise InputError(
-                f"{where}: there is no file {self.locate(row)}. Paths start at the CSV's folder."
-            )
+        self.locate(row)
 
 
 @dataclass(frozen=True)
@@ -144,6 +150,11 @@ def open_list(request: Request) -> Stream:
         first += count
     facts = {"layout": "CSV", "generated": origin is not None, "order": "as listed", "origin": origin}
     return request.stream(runs, facts, has_boundaries=bool(table.runs[0][0]))
+
+
+def _without_point(label: str, classifier: Classifier) -> str:
+    """Data frames often write class 3 as 3.0."""
+    return label if label in (classifier.class_names or ()) else re.sub(r"^(\d+)\.0+$", r"\1", label)
 
 
 def _read_record(file: Path) -> dict[str, Any] | None:
