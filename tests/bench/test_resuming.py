@@ -4,10 +4,12 @@ import random
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 
+from staysharp import Adapter
 from staysharp.bench.results import unfinished_runs
 from staysharp.errors import StaysharpError
 
@@ -110,27 +112,46 @@ def test_ray_is_not_imported_unless_asked_for(bench):
     assert process.exitcode == 0
 
 
+def test_checkpoints_do_not_grow(bench, monkeypatch):
+    sizes, save = [], Adapter.save
+
+    def measured(adapter, path, **options):
+        save(adapter, path, **options)
+        sizes.append(path.stat().st_size)
+
+    monkeypatch.setattr(Adapter, "save", measured)
+    bench("--method tent --corruptions contrast --images-per-domain 480 --checkpoint-seconds 1e-9")
+    assert len(sizes) == 60
+    assert max(sizes) - sizes[9] < 300  # numbers gain digits; one row of the trace takes about 200 bytes
+
+
 def test_a_lost_ray_workers_job_resumes_from_its_checkpoint(bench):
     pytest.importorskip("ray")
     psutil = pytest.importorskip("psutil")
     unbroken = bench(LONG, output="unbroken")
-    command = [sys.executable, "-m", "staysharp", *bench.arguments(f"{LONG} {OFTEN} --workers 1")]
+    arguments = bench.arguments(f"{LONG} --checkpoint-seconds 0.001 --workers 1")
+    command = [sys.executable, "-m", "staysharp", *arguments]
+
     with subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}) as driver:
+
+        def alive():
+            return driver.poll() is None
+
+        def descendants(word):
+            found = []
+            for child in psutil.Process(driver.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    found += [child] if word in " ".join(child.cmdline()) else []
+            return found
+
         try:
-            folder = wait_for(lambda: checkpoints(bench), lambda: driver.poll() is None)[0].parent
-            children = psutil.Process(driver.pid).children(recursive=True)
-            (worker,) = (
-                child
-                for child in children
-                if child.name().startswith("ray::")
-                and str(folder / "trace.jsonl") in (file.path for file in child.open_files())
-            )
+            (worker,) = wait_for(lambda: descendants("ray::_work") or time.sleep(0.05), alive)
+            folder = wait_for(lambda: checkpoints(bench), alive)[0].parent
             overwrite_first_domain(folder, b"gaussian", b"GAUSSIAN")
             worker.kill()
-            assert folder.name in unfinished_runs(bench.folder / "out")
-            assert not any(
-                "dashboard.py" in " ".join(child.cmdline()) for child in children if child != worker
-            )
+            assert unfinished_runs(bench.folder / "out") == [folder.name]
+            assert descendants("raylet")
+            assert not descendants("dashboard.py")
             assert driver.wait(300) == 0
         finally:
             driver.kill()
