@@ -77,8 +77,7 @@ class Adapter(nn.Module):
     def export(self) -> nn.Module:
         """An independent copy of the model in evaluation mode, with the learned weights and recent statistics."""
         with self._transaction(keep=True), torch.no_grad():
-            engine = self._engine
-            return engine.network.export(engine.student.weights, engine.recipe.statistics.settled())
+            return self._engine.network.export(*self._engine.settled())
 
     @property
     def reset_name(self) -> str:

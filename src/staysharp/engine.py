@@ -12,6 +12,7 @@ from torch import Tensor
 from staysharp.errors import InputError
 from staysharp.methods import Recipe
 from staysharp.model.network import Inputs, Network, Pass
+from staysharp.model.norms import Moments
 from staysharp.model.outputs import map_tensors, take_rows, with_logits
 from staysharp.parts.readouts import Prediction
 from staysharp.parts.screen import Screen, as_batch
@@ -91,6 +92,11 @@ class Engine:
             self.state.restore(before)
             return self._answer(inputs, sound, [False] * len(inputs), learn)
 
+    def settled(self) -> tuple[Tensor, Moments | None]:
+        """The weights and fixed statistics that stand for all that has been learned."""
+        statistics = self.recipe.statistics
+        return statistics.deployed(self.student.weights, self.network.weights.source), statistics.settled()
+
     def _answer(
         self, inputs: Inputs, sound: list[bool], fresh: list[bool], learn: bool
     ) -> tuple[Any, StepReport]:
@@ -165,6 +171,7 @@ class Engine:
         if isinstance(share, float):
             step.signals["restored"] = share
         self.state.reinitialize(share)
+        self.recipe.reset.restarted(step)
         logger.info("Batch %d: reset by %s", self.student.batches, self.recipe.reset.name)
 
     def _with_the_rest(
@@ -183,7 +190,7 @@ class Engine:
 
     def _steady(self, inputs: Inputs) -> Pass:
         """The student with fixed, recent statistics, under which no image affects another."""
-        return self.network.run(inputs, self.student.weights, self.recipe.statistics.settled())
+        return self.network.run(inputs, *self.settled())
 
     def _step(self, inputs: Inputs, *, learning: bool) -> Step:
         learning = learning and bool(self.recipe.objectives) and self.recipe.selection.uses_the_batch

@@ -39,7 +39,7 @@ class Recipe(Part):
     @property
     def adapts(self) -> bool:
         """Whether anything but the output differs from the frozen model."""
-        return bool(self.objectives) or type(self.statistics) is not Statistics
+        return bool(self.objectives) or not self.statistics.stored
 
     def start(self, network: Network) -> None:
         name = type(network.model).__name__

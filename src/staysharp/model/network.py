@@ -93,6 +93,8 @@ class Network:
         weights: Tensor | None = None,
         moments: Moments | None = None,
         batch_share: float | Sequence[float] = 0.0,
+        *,
+        moments_have_graph: bool = False,
     ) -> Pass:
         """One forward pass; by default, that of the frozen model.
 
@@ -101,11 +103,13 @@ class Network:
             weights: Values for the trainable weights. The pass has a graph if they require gradients.
             moments: Fixed BatchNorm statistics.
             batch_share: How far the batch's own statistics replace those, overall or layer by layer.
+            moments_have_graph: Whether a loss may depend on the batch statistics that are returned.
         """
         weights = self.weights.source if weights is None else weights
         moments = self.norms.stored if moments is None else moments
         self.weights.use(weights)
         self.norms.current = self.norms.normalizing(moments, batch_share)
+        self.norms.current.with_graph = moments_have_graph
         fixed = not weights.requires_grad and not any(self.norms.current.batch_shares)
         self._folding.begin(weights, moments, active=fixed)
         size = len(inputs)

@@ -51,6 +51,7 @@ class Normalizing:
     variances: Sequence[Tensor]
     batch_shares: Sequence[float]
     """Per layer: 0 uses the moments above, 1 the batch's, and anything between blends them."""
+    with_graph: bool = False
     used: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     absorbed: Callable[[int, Tensor], bool] = lambda _index, _x: False
     """Whether the convolution before a layer has already done its work."""
@@ -93,7 +94,8 @@ class BatchNorms:
         if not now.used:
             return given
         pairs = [now.used.get(i, pair) for i, pair in enumerate(zip(now.means, now.variances, strict=True))]
-        return Moments(*(torch.cat(column).detach() for column in zip(*pairs, strict=True)))
+        with torch.set_grad_enabled(now.with_graph):
+            return Moments(*map(torch.cat, zip(*pairs, strict=True)))
 
     def epsilon(self, index: int) -> float:
         return getattr(self.layers[index], "eps", 1e-5)
@@ -108,7 +110,8 @@ class BatchNorms:
             return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)[0]
         if share == 1:
             y, mean, inverse_deviation = torch.native_batch_norm(x, weight, bias, None, None, True, 0.0, eps)
-            now.used[index] = mean, inverse_deviation.pow(-2).sub_(eps).clamp_(min=0)
+            variance = inverse_deviation.pow(-2).sub_(eps).clamp_(min=0)
+            now.used[index] = _MomentsOf.apply(x, mean, variance) if now.with_graph else (mean, variance)
             return y
         axes, shape = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
         wide = x.to(mean.dtype)
@@ -150,6 +153,22 @@ def affine_map(
 def install(module: Any, name: str, tensor: Tensor) -> None:
     """Put any tensor, even one with a graph, in the place of a parameter or buffer."""
     (module._parameters if name in module._parameters else module._buffers)[name] = tensor
+
+
+class _MomentsOf(torch.autograd.Function):
+    """Gives the mean and variance that BatchNorm has already computed their gradient with respect to `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, mean)
+        return mean.clone(), variance.clone()
+
+    @staticmethod
+    def backward(ctx: Any, of_mean: Tensor, of_variance: Tensor) -> tuple[Tensor, None, None]:
+        x, mean = ctx.saved_tensors
+        count, shape = x.numel() / len(mean), (-1, *[1] * (x.ndim - 2))
+        slope = 2 * of_variance / count
+        return torch.addcmul((of_mean / count - slope * mean).view(shape), x, slope.view(shape)), None, None
 
 
 class _Redirect(TorchFunctionMode):

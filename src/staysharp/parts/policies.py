@@ -49,6 +49,9 @@ class Policy(Part):
         """λ in θ ← λθ₀ + (1 − λ)θ, for all weights or for each."""
         return 1.0 if isinstance(self.restore, str) else self.restore
 
+    def restarted(self, step: Step) -> None:
+        """Called once the reset is done."""
+
 
 @dataclass(eq=False)
 class Never(Policy):

@@ -17,12 +17,20 @@ RECENT_IMAGES = 128
 class Statistics(Part):
     """The model's stored statistics, and the base of all other choices."""
 
+    @property
+    def stored(self) -> bool:
+        return type(self) is Statistics
+
     def run(self, step: Step, inputs: Inputs, weights: Tensor) -> Pass:
         return step.network.run(inputs, weights, self.settled())
 
     def settled(self) -> Moments | None:
         """Fixed statistics that stand for the recent stream, or `None` for the stored ones."""
         return None
+
+    def deployed(self, student: Tensor, source: Tensor) -> Tensor:
+        """The weights that go with the settled statistics."""
+        return student
 
 
 @dataclass(eq=False)

@@ -94,7 +94,8 @@ class Step:
     @cached_property
     def frozen(self) -> Pass:
         """The source model on this batch, with its stored statistics."""
-        return self.network.run(self.inputs)
+        untouched = self.statistics.stored and not self.network.weights.sizes
+        return self.live if untouched else self.network.run(self.inputs)
 
     @cached_property
     def generator(self) -> torch.Generator:

@@ -58,6 +58,9 @@ class Update(Part):
             )
         self.small = self.large = make
 
+    def maker(self, step: Step) -> MakeOptimizer:
+        return self.small if step.small else self.large
+
     def gradients(self, step: Step, loss: Tensor) -> list[Tensor]:
         """The gradient for each of `step.trained`; that of the student's weights comes first."""
         leaves = [leaf for _, leaf in step.trained.values()]
@@ -73,7 +76,7 @@ class Update(Part):
         for (key, (part, leaf)), gradient in zip(step.trained.items(), gradients, strict=True):
             parameter = nn.Parameter(leaf.detach().clone())
             parameter.grad = gradient
-            optimizer = (self.small if step.small else self.large)([parameter])
+            optimizer = self.maker(step)([parameter])
             if key in self.optimizers:
                 optimizer.load_state_dict(map_tensors(torch.clone, self.optimizers[key]))
             group = optimizer.param_groups[0]

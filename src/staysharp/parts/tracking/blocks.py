@@ -1,0 +1,61 @@
+"""Batches of any size as blocks of one size, and the work that may be spent on them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from staysharp.parts.base import Part, require_number, state
+from staysharp.parts.step import Step
+
+BLOCK = 64
+"""Images per decision. Fewer make the statistics of late layers too noisy."""
+MOST_CREDIT = 24 * BLOCK
+
+
+@dataclass(eq=False)
+class Blocks(Part):
+    """Gathers small batches and thins out large ones.
+
+    Args:
+        budget: Extra work allowed per image in the long run, in forward passes.
+    """
+
+    budget: float = 0.45
+    waiting: list[Tensor] = state([])
+    age: int = state(0)
+    """Images since the last reset."""
+    block: Tensor | None = state(on_reset="keep")
+    gathered: bool = state(False, on_reset="keep")
+    credit: float = state(float(MOST_CREDIT), on_reset="keep")
+
+    def __post_init__(self) -> None:
+        require_number("budget", self.budget)
+
+    def __call__(self, step: Step) -> Tensor | None:
+        """The block that this batch completes, if it does. That is `step.images` for a batch of `BLOCK`."""
+        if not self.gathered:
+            self.gathered, self.block = True, self._gather(step.images)
+            self.credit = min(self.credit + self.budget * len(step.images), MOST_CREDIT)
+        return self.block
+
+    def affords(self, passes: float) -> bool:
+        """Work counts most just after a shift, so a domain that has lasted must leave a reserve for the next."""
+        return self.credit >= passes * BLOCK + min(self.age / 2, MOST_CREDIT / 2)
+
+    def spend(self, passes: float) -> None:
+        self.credit = max(self.credit - passes * BLOCK, -MOST_CREDIT)
+
+    def finish(self, step: Step) -> None:
+        self.block, self.gathered = None, False
+        self.age += len(step.images)
+
+    def _gather(self, images: Tensor) -> Tensor | None:
+        waiting, self.waiting = self.waiting, []
+        if len(images) < BLOCK:
+            waiting = [earlier for earlier in waiting if earlier.shape[1:] == images.shape[1:]]
+            if sum(map(len, waiting)) + len(images) < BLOCK:
+                self.waiting = [*waiting, images.clone()]  # the caller may reuse its buffer
+                return None
+            images = torch.cat([*waiting, images])
+        return images if len(images) == BLOCK else images[torch.arange(BLOCK) * len(images) // BLOCK]

@@ -1,0 +1,46 @@
+"""Agreement with the logits that the field's usual implementation gave on the CIFAR-10 ResNet-20."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import staysharp
+from staysharp import zoo
+
+SETTINGS = {
+    "source": {},
+    "bn": {},
+    "lame": {},
+    "tent": {},
+    "rpl": {},
+    "eta": {},
+    "rdumb": {"every": 3},
+    "eata": {"fisher_weight": 2000},
+    "sar": {"recovery": False},
+    "roid": {"consistency": False},
+    "roid_no_prior": {"consistency": False, "prior_correction": False},
+}
+
+
+@pytest.mark.parametrize("key", SETTINGS)
+def test_trajectories(key, shared):
+    classifier = zoo.load("cifar10-resnet20", shared / "data/models/cifar10_resnet20.safetensors")
+    reference = np.load(shared / "reference/trajectories.npz")
+
+    def normalized(images):
+        return classifier.preprocessing.normalize(torch.from_numpy(images).permute(0, 3, 1, 2))
+
+    method = key.partition("_")[0]
+    adapter = staysharp.adapt(
+        classifier.module,
+        method,
+        optimizer=partial(torch.optim.SGD, lr=3e-4 if method == "roid" else 0.01, momentum=0.9),
+        source_data=normalized(np.load(shared / "data/cifar10_train2000.npz")["images"][:256]).split(64),
+        precision="float32",
+        **SETTINGS[key],
+    )
+    outputs = torch.stack([adapter(normalized(images)) for images in reference["images"]])
+    tolerance = 1e-3 if key in ("source", "bn", "lame") else 0.05 if key == "roid" else 0.2
+    torch.testing.assert_close(outputs, torch.from_numpy(reference[key]), atol=tolerance, rtol=0)

@@ -1,0 +1,80 @@
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import safetensors.torch
+import torch
+from nets import adapt, batches, make, run, same_state
+
+from staysharp import storage
+from staysharp.errors import StateError
+
+
+@pytest.fixture
+def saved(tmp_path):
+    adapter = adapt("abr")
+    run(adapter, batches(2))
+    adapter.save(tmp_path / "state", {"camera": "gate"})
+    return tmp_path / "state"
+
+
+def refused(adapter, path, cause):
+    run(adapter, batches(1))
+    state, content = adapter.state_dict(), path.read_bytes()
+    with pytest.raises(StateError, match=cause):
+        adapter.load(path)
+    return same_state(adapter.state_dict(), state) and path.read_bytes() == content
+
+
+def test_metadata_comes_back(saved):
+    assert adapt("abr").load(saved) == {"camera": "gate"}
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:-9] + bytes([b[-9] ^ 1]) + b[-8:]]
+)
+def test_a_damaged_file(saved, damage):
+    saved.write_bytes(damage(saved.read_bytes()))
+    assert refused(adapt("abr"), saved, "damaged")
+
+
+def test_a_file_of_weights(saved):
+    safetensors.torch.save_file(make().state_dict(), saved)
+    assert refused(adapt("abr"), saved, "not a staysharp state")
+
+
+def test_a_newer_format(saved, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "VERSION", storage.VERSION + 1)
+        adapt("abr").save(saved)
+    assert refused(adapt("abr"), saved, "newer format")
+
+
+def test_another_model(saved):
+    assert refused(adapt("abr", make(seed=1)), saved, "another model")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"method": "tent"}, {"reset": "dss"}, {"lr": 1}, {"optimizer": partial(torch.optim.Adam, lr=1)}],
+)
+def test_another_recipe(saved, options):
+    assert refused(adapt(**{"method": "abr"} | options), saved, "another recipe")
+
+
+def test_a_failed_save_keeps_the_old_file(saved, monkeypatch):
+    def full(_descriptor):
+        raise OSError(28, "No space left on device")
+
+    content = saved.read_bytes()
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        adapt("abr").save(saved)
+    assert [path.read_bytes() for path in saved.parent.iterdir()] == [content]
+
+
+def test_importing_loads_nothing_heavy():
+    heavy = "torchvision", "timm", "transformers", "ray", "plotly", "sklearn", "PIL", "typer"
+    code = f"import staysharp, sys; staysharp.adapt; print([m for m in {heavy} if m in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -1,0 +1,64 @@
+"""Tiny models and batches for the tests of the adapter."""
+
+import torch
+from torch import nn
+
+import staysharp
+
+CLASSES = 5
+
+
+class Net(nn.Module):
+    """Confident enough to pass every method's filter, with a functional ReLU, a shortcut and dropout."""
+
+    def __init__(self, norm=nn.BatchNorm2d, classes=CLASSES):
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(3, 8, 3, padding=1), norm(8)
+        self.conv2, self.bn2 = nn.Conv2d(8, 8, 3, padding=1, bias=False), norm(8)
+        self.dropout, self.fc = nn.Dropout(0.5), nn.Linear(32, classes)
+
+    def features(self, images):
+        x = self.bn1(self.conv1(images)).relu()
+        x = self.bn2(self.conv2(x)) + x
+        return nn.functional.adaptive_avg_pool2d(x, 2).flatten(1)
+
+    def forward(self, images):
+        return self.fc(self.dropout(self.features(images)))
+
+
+def make(kind=Net, *args, seed=0, **kwargs):
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(seed)
+        model = kind(*args, **kwargs)
+        for name, tensor in model.state_dict().items():
+            if "running" in name or (tensor.ndim == 1 and "bn" in name):
+                tensor.add_(0.3 * torch.rand_like(tensor))
+            elif name == "fc.weight":
+                tensor.copy_(12 * (tensor - tensor.mean(1, keepdim=True)))
+    return model.eval()
+
+
+def batches(count, size=16, side=8, seed=0, shift=0.0):
+    """Smooth pictures with some grain."""
+    generator = torch.Generator().manual_seed(seed)
+    coarse = torch.randn(count * size, 3, 2, 2, generator=generator)
+    grain = 0.3 * torch.randn(count * size, 3, side, side, generator=generator)
+    return list((nn.functional.interpolate(coarse, side, mode="bilinear") + grain + shift).split(size))
+
+
+SOURCE = [(images, torch.arange(len(images)) % CLASSES) for images in batches(2, seed=99)]
+QUICK = {"cotta": {"views": 2, "gate": 1.0}, "deyo": {"drop": -1}, "rotta": {"capacity": 16}}
+
+
+def adapt(method, model=None, **options):
+    """An adapter with source data, and with options that make slow methods act within a few batches."""
+    options = {"source_data": SOURCE, "precision": "float32", **QUICK.get(method, {}), **options}
+    return staysharp.adapt(make() if model is None else model, method, **options)
+
+
+def run(adapter, stream):
+    return torch.cat([adapter(images) for images in stream])
+
+
+def same_state(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
