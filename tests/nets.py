@@ -47,7 +47,12 @@ def batches(count, size=16, side=8, seed=0, shift=0.0):
 
 
 SOURCE = [(images, torch.arange(len(images)) % CLASSES) for images in batches(2, seed=99)]
-QUICK = {"cotta": {"views": 2, "gate": 1.0}, "deyo": {"drop": -1}, "rotta": {"capacity": 16}}
+QUICK = {
+    "auto": {"gate": False},
+    "cotta": {"views": 2, "gate": 1.0},
+    "deyo": {"drop": -1},
+    "rotta": {"capacity": 16},
+}
 
 
 def adapt(method, model=None, **options):

@@ -23,7 +23,7 @@ SHIFTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 CONTENDERS = {
     "Frozen": ("source", "none"),
     "Adapting without resets (Tent)": ("tent", "none"),
-    "Adapting with resets (Tent + ABR)": ("tent", "abr"),
+    "Adapting with resets (Tent + DSS)": ("tent", "dss"),
 }
 
 

@@ -52,7 +52,12 @@ class State:
             if on_reset == "clear":
                 setattr(part, name, _copied(self.initial[key]))
             elif on_reset == "restore":
-                setattr(part, name, getattr(part, name).lerp(self.initial[key], source_share))
+                value, share = getattr(part, name), source_share
+                if (
+                    isinstance(share, Tensor) and share.shape != value.shape
+                ):  # a count that goes with the weights
+                    share = float(share.mean())
+                setattr(part, name, value.lerp(self.initial[key], share))
 
 
 def describe(value: Any) -> Any:

@@ -82,7 +82,7 @@ def test_predict_changes_nothing_and_reset_forgets_everything(method):
 @pytest.mark.parametrize("method", LEARNERS)
 def test_learners_move_the_weights_that_are_exported(method):
     model, adapter, updates = make(), adapt(method), 0
-    for images in batches(40, shift=2.0) if method == "auto" else STREAM:
+    for images in batches(12):
         adapter(images)
         updates += adapter.last_step.updated
     exported = adapter.export()

@@ -29,6 +29,4 @@ def command(seed: options.Seed = 0) -> None:
         shown = outcome.laps[0], outcome.laps[-1], fmean(outcome.laps)
         table.add_row(name, *(f"{accuracy:.1f}%" for accuracy in shown), str(outcome.resets))
     console.print(table)
-    console.print(
-        f"No labels were used. The learning rate is high ({demo.LEARNING_RATE}), to bring on collapse early."
-    )
+    console.print("No labels were used. A high learning rate brings the collapse on early.")

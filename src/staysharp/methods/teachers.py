@@ -37,7 +37,7 @@ def cotta(
     Wang et al., "Continual test-time domain adaptation", CVPR 2022. Departures from the authors' code: the gate
     follows from C through the published 0.92, 0.72 and 0.1, and views that would be discarded are not computed.
     """
-    teacher = AveragingTeacher(teacher_momentum, gate, views)
+    teacher = AveragingTeacher(teacher_momentum, gate=gate, views=views)
     return Recipe(
         readout=TeacherLogits(teacher),
         objectives=[FollowTeacher(teacher)],

@@ -32,7 +32,7 @@ def packing(*, lossy: bool) -> saved_tensors_hooks:
     """A context that keeps large ReLU outputs as bits and, if `lossy`, other activations in bfloat16."""
 
     def pack(tensor: Tensor) -> Packed:
-        node = tensor.grad_fn
+        node: Any = tensor.grad_fn
         if node is None or tensor.numel() <= LARGE:
             return tensor.detach()
         # A ReLU saves its output before any later layer can, and is the only one that needs just its sign.

@@ -76,7 +76,7 @@ class BatchNorms:
             if type(layer) in _PLAIN:
                 layer.forward = partial(self._plain, index)
             elif isinstance(layer, _BatchNorm):
-                layer.forward = partial(self._subclass, index, layer.forward)
+                vars(layer)["forward"] = partial(self._subclass, index, layer.forward)
             else:
                 layer.forward = partial(self._frozen, index, layer.forward)
             if isinstance(layer, _BatchNorm):

@@ -56,7 +56,8 @@ class SourceData:
         self._rest = self._rest or iter(self._batches)
         left = limit
         for batch in chain(self._kept, self._rest):
-            images, labels = (*batch, None)[:2] if isinstance(batch, tuple | list) else (batch, None)
+            pair: Any = (*batch, None) if isinstance(batch, tuple | list) else (batch, None)
+            images, labels = pair[:2]
             if labelled and labels is None:
                 raise missing
             if labels is not None and len(labels) != len(images):

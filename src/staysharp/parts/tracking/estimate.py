@@ -19,7 +19,7 @@ from staysharp.parts.updates import MakeOptimizer, Update, sgd
 
 HORIZON = 4 * BLOCK
 """About how many measured images the estimate describes."""
-SKEW = 0.04
+SKEW, GROSS_SKEW = 0.04, 0.25
 """Classes are skewed if two images agree in class this much more often than they would in a fair mix."""
 LESSON_COST, MEASURING_COST, LONGEST_GAP = 2.6, 1.2, 24 * BLOCK
 
@@ -117,6 +117,8 @@ class Lessons(NonRedundant):
     estimate: Estimate = field(default_factory=Estimate)
     recent: Tensor | None = state(on_reset="keep")
     """The probabilities given to the last `BLOCK` images, before any correction."""
+    fair: Tensor | None = state(on_reset="keep")
+    """Probabilities under a block's own statistics, which bring back the class mix of training."""
     due: int = state(0)
     uses_the_batch = False
 
@@ -124,9 +126,12 @@ class Lessons(NonRedundant):
         earlier = [] if self.recent is None else [self.recent]
         self.recent = torch.cat([*earlier, probabilities])[-max(BLOCK, len(probabilities)) :]
 
-    def skewed(self) -> bool:
-        recent = self.recent
-        return recent is not None and len(recent) > 1 and concentration(recent) > 1 / recent.shape[1] + SKEW
+    def skewed(self, probabilities: Tensor | None) -> bool:
+        if probabilities is None or len(probabilities) < 2:
+            return False
+        if self.fair is None:  # nothing tells the class mix of training, so only a gross skew counts
+            return concentration(probabilities) > 1 / probabilities.shape[1] + GROSS_SKEW
+        return concentration(probabilities) > concentration(self.fair) + SKEW
 
     def lessons(self, step: Step) -> Iterator[Step]:
         block, estimate = self.blocks(step), self.estimate
@@ -134,7 +139,7 @@ class Lessons(NonRedundant):
         if block is None or self.blocks.age < self.due or not (estimate.active or ungated):
             return
         cost = MEASURING_COST if estimate.shallow else LESSON_COST
-        if not self.blocks.affords(cost) or (self.skewed() and not estimate.shallow):
+        if not self.blocks.affords(cost) or (self.skewed(self.recent) and not estimate.shallow):
             return
         self.blocks.spend(cost)
         self.due = self.blocks.age + min(int(0.3 * self.blocks.age), LONGEST_GAP)

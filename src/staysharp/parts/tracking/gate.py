@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +15,6 @@ from staysharp.parts.step import Step
 from staysharp.parts.tracking.blocks import BLOCK
 from staysharp.parts.tracking.estimate import (
     MEASURING_COST,
-    SKEW,
     Lessons,
     concentration,
     gaps,
@@ -26,11 +26,21 @@ LEAST_SHIFT, LEAST_SKEWED_SHIFT = 0.008, 0.03
 """Below these, the early layers' variances differ from the stored ones no more than on clean images."""
 ENOUGH_VOTES, LONGEST_GAP = 1.5, 64 * BLOCK
 PRIOR_STRENGTH = 2.0
+SURE, SKEW_ALLOWANCE = 0.9, 0.05
+"""On skewed classes, a frozen model this confident stays; otherwise the prior makes up for this much loss."""
 
 
 def required_gain(shift: float) -> float:
     """The gain in confidence that justifies adapting. A larger shift excuses a larger loss."""
     return -0.03 * math.log(shift / 0.02)
+
+
+class Verdict(NamedTuple):
+    adapt: bool | None
+    """`None` while the evidence is too thin to tell."""
+    moments: Moments
+    shallow: bool = False
+    winner: Pass | None = None
 
 
 @dataclass(eq=False)
@@ -63,76 +73,99 @@ class Gate(Readout):
             seen = step.run(weights=estimate.deployed(step.student.weights, step.network.weights.source))
         self.lessons.note(seen.probabilities)
         step.signals["adapted"] = float(estimate.active)
-        if not (self.prior and estimate.active and step.network.norms.layers and self.lessons.skewed()):
+        recent, fair = self.lessons.recent, self.lessons.fair
+        if (
+            recent is None
+            or fair is None
+            or not (self.prior and estimate.active and self.lessons.skewed(recent))
+        ):
             return Prediction(seen, seen.logits, seen.probabilities)
-        assert self.lessons.recent is not None
-        scores = seen.logits + PRIOR_STRENGTH * (step.classes * self.lessons.recent.mean(0) / 2 + 0.5).log()
+        smoothing = max(1 / step.classes, 2 / BLOCK)
+        scores = (
+            seen.logits + PRIOR_STRENGTH * ((recent.mean(0) + smoothing) / (fair.mean(0) + smoothing)).log()
+        )
         return Prediction(seen, scores, scores.softmax(1))
 
     def _review(self, step: Step, block: Tensor) -> Pass | None:
         """Decide, and return the pass on the block that can serve as its prediction, if there is one."""
         network, blocks, estimate = step.network, self.lessons.blocks, self.lessons.estimate
         inputs = step.inputs.showing(block)
-        moments = self._measure(step, inputs)
+        measured = self._measure(step, inputs)
+        self.lessons.fair = measured.probabilities
         early = max(1, len(network.norms.sizes) // 3)
-        shift = step.signals["divergence"] = float(gaps(moments, network)[1][:early].mean())
-        verdict, shallow, passes = (None if self.reviews else True), False, {}
-        if self.reviews and shift < LEAST_SHIFT:
-            verdict = False
-        elif self.reviews:
-            frozen, measured = network.run(inputs), network.run(inputs, moments=moments)
-            blocks.spend(2)
-            fair, collapse = concentration(measured.probabilities), 0.0
-            if concentration(frozen.probabilities) > fair + SKEW:
-                # Either the classes are skewed or the frozen model has collapsed. Mending the early layers
-                # undoes a collapse and leaves a skew, whereas late statistics would erase both.
-                kept = sum(network.norms.sizes[: shallow_layers(network)])
-                pairs = zip(moments, network.norms.stored, strict=True)
-                half = network.run(
-                    inputs, moments=Moments(*(torch.cat([a[:kept], b[kept:]]) for a, b in pairs))
-                )
-                blocks.spend(1)
-                shallow = concentration(half.probabilities) > fair + SKEW
-                collapse = 0.0 if shallow else concentration(frozen.probabilities) - fair
-                measured, moments = (half, half.moments) if shallow else (measured, moments)
-            gain = measured.probabilities.square().sum(1) - frozen.probabilities.square().sum(1) + collapse
-            verdict, passes = self._weigh(step, gain, shift, shallow), {False: frozen, True: measured}
-        wait = blocks.age if verdict is None else max(32 * BLOCK, blocks.age)
-        self.due = blocks.age + min(max(wait, 1), LONGEST_GAP)
-        standing = estimate.count >= BLOCK / 2 and estimate.shallow == shallow
-        if standing and verdict is not False:
-            return None
+        shift = step.signals["divergence"] = float(gaps(measured.moments, network)[1][:early].mean())
+        if not self.reviews:
+            verdict = Verdict(True, measured.moments)
+        elif shift < LEAST_SHIFT:
+            verdict = Verdict(False, measured.moments)
+        else:
+            verdict = self._compare(step, inputs, measured, shift)
+        settled = shift < LEAST_SHIFT or (verdict.adapt and not verdict.shallow)
+        least = 1 if verdict.adapt is None else 32 * BLOCK if settled else 6 * BLOCK
+        self.due = blocks.age + min(max(least, blocks.age), LONGEST_GAP)
+        if verdict.adapt is not False and estimate.count >= BLOCK / 2 and estimate.shallow == verdict.shallow:
+            return None  # what has been learned stands
         estimate.drop()
         step.student.weights = network.weights.source
-        if verdict:
-            estimate.shallow = shallow
-            estimate.add(network.weights.source, moments)
-        return passes.get(bool(verdict))
+        if verdict.adapt:
+            estimate.shallow = verdict.shallow
+            estimate.add(network.weights.source, verdict.moments)
+        return verdict.winner
 
-    def _measure(self, step: Step, inputs: Inputs) -> Moments:
-        """The block's statistics, on the kind of view that has so far come closer to the stored ones."""
+    def _measure(self, step: Step, inputs: Inputs) -> Pass:
+        """The block under its own statistics, in the view that has so far come closer to the stored ones."""
         estimate = self.lessons.estimate
 
-        def measured(images: Tensor) -> Moments:
+        def measured(images: Tensor) -> Pass:
             self.lessons.blocks.spend(MEASURING_COST)
-            return step.network.run(inputs.showing(images), batch_share=1.0).moments
+            return step.network.run(inputs.showing(images), batch_share=1.0)
+
+        def distance(result: Pass) -> float:
+            means, variances = gaps(result.moments, step.network)
+            return float((means + variances + 1e-9).log().mean())
 
         if abs(estimate.votes) >= ENOUGH_VOTES or not self.views or inputs.images.ndim != 4:
             return measured(estimate.view(step, inputs.images))
         plain = measured(inputs.images)
         viewed = measured(as_in_training(inputs.images.to(step.network.dtype), step.generator))
-        far, near = (
-            float(sum(gaps(moments, step.network)).add(1e-9).log().mean()) for moments in (plain, viewed)
-        )
-        estimate.votes += math.copysign(0.25, far - near) + far - near
+        lead = distance(plain) - distance(viewed)
+        estimate.votes += lead + math.copysign(0.25, lead)  # the constant ends a tie after six reviews
         return viewed if estimate.votes > 0 else plain
 
-    def _weigh(self, step: Step, gain: Tensor, shift: float, shallow: bool) -> bool | None:
-        """True to adapt, False not to, and None while the evidence is within a standard error of the bar."""
+    def _compare(self, step: Step, inputs: Inputs, measured: Pass, shift: float) -> Verdict:
+        network, lessons = step.network, self.lessons
+
+        def run(moments: Moments | None) -> Pass:
+            lessons.blocks.spend(1)
+            return network.run(inputs, moments=moments)
+
+        frozen, rival, collapse = run(None), None, 0.0
+        if lessons.skewed(frozen.probabilities):
+            # Either the classes are skewed or the frozen model has collapsed. Mending the early layers undoes
+            # a collapse and leaves a skew, whereas late statistics would erase both.
+            early = sum(network.norms.sizes[: shallow_layers(network)])
+            pairs = zip(measured.moments, network.norms.stored, strict=True)
+            rival = run(Moments(*(torch.cat([new[:early], old[early:]]) for new, old in pairs)))
+            if not lessons.skewed(rival.probabilities):
+                rival, collapse = (
+                    None,
+                    concentration(frozen.probabilities) - concentration(measured.probabilities),
+                )
+        shallow, rival = rival is not None, rival or run(measured.moments)
+        sureness = frozen.probabilities.square().sum(1)
+        gain = rival.probabilities.square().sum(1) - sureness + collapse
         if shallow:  # classes differ in how they fare, so earlier blocks say little about this one
             self.gains = []
-            return shift > LEAST_SKEWED_SHIFT and float(gain.mean()) > required_gain(shift) - 0.05
+            in_doubt = shift > LEAST_SKEWED_SHIFT and float(sureness.mean()) < SURE
+            adapt: bool | None = in_doubt and float(gain.mean()) > required_gain(shift) - SKEW_ALLOWANCE
+        else:
+            adapt = self._weigh(step, gain, shift)
+        return Verdict(adapt, rival.moments, shallow, rival if adapt else frozen)
+
+    def _weigh(self, step: Step, gain: Tensor, shift: float) -> bool | None:
+        """Adapt one standard error above the bar, and give up two below it."""
         self.gains = [*self.gains[-3:], gain]
         gains = torch.cat(self.gains)
         margin = step.signals["margin"] = float(gains.mean()) - required_gain(shift)
-        return None if abs(margin) < float(gains.std()) / math.sqrt(len(gains)) else margin > 0
+        error = float(gains.std()) / math.sqrt(len(gains))
+        return None if -2 * error < margin < error else margin > 0

@@ -1,0 +1,134 @@
+"""The default recipe on trained models."""
+
+import numpy as np
+import pytest
+import torch
+from nets import Net, batches, make, run
+from pytest import approx  # noqa: PT013
+from torch import nn
+
+import staysharp
+from staysharp import demo, zoo
+from staysharp.model.network import Inputs, Network
+from staysharp.parts.tracking import estimate, recall
+from staysharp.streams.corruptions import corrupt
+
+
+@pytest.fixture(scope="module")
+def digits():
+    training, held_out = demo.load_digits()
+    return demo.train(*training, seed=0), *held_out
+
+
+def visit(digits, shift, count, seed=0):
+    """`count` batches of held-out digits under one of the demo's shifts, and their labels."""
+    _, images, labels = digits
+    generator = torch.Generator().manual_seed(seed)
+    rows = torch.cat([torch.randperm(len(images), generator=generator)[:64] for _ in range(count)])
+    noise = torch.randn(images[rows].shape, generator=generator)
+    return (demo.SHIFTS[shift](images[rows], noise).clamp(0, 1) if shift else images[rows]), labels[rows]
+
+
+def accuracy(model, images, labels, size=64):
+    return 100 * float((run(model, images.split(size)).argmax(1) == labels).float().mean())
+
+
+@pytest.mark.parametrize("size", [1, 64, 200])
+@pytest.mark.parametrize("ordered", [False, True])
+def test_clean_input_gets_the_frozen_models_answers(digits, size, ordered):
+    model, images, labels = digits
+    images = (images[labels.argsort(stable=True)] if ordered else images)[:400]
+    torch.testing.assert_close(
+        run(staysharp.adapt(model, precision="float32"), images.split(size)), model(images), atol=1e-3, rtol=0
+    )
+
+
+def test_it_adapts_at_once_returns_at_once_and_recalls(digits):
+    model, adapter = digits[0], staysharp.adapt(digits[0], precision="float32")
+    run(adapter, visit(digits, None, 3)[0].split(64))
+    dim = visit(digits, "dim light", 10)
+    assert accuracy(adapter, *dim) > accuracy(model, *dim) + 30
+    learned = adapter.export()
+    assert accuracy(learned, *dim) > 90
+    assert not torch.equal(learned[0][1].weight, model[0][1].weight)
+
+    clean = visit(digits, None, 1, seed=1)[0]
+    torch.testing.assert_close(adapter(clean), model(clean), atol=1e-3, rtol=0)
+    assert adapter.last_step.reset_before
+    assert adapter.last_step.signals["adapted"] == 0
+
+    again = visit(digits, "dim light", 1, seed=2)[0]
+    torch.testing.assert_close(adapter(again), learned(again), atol=1e-3, rtol=0)
+    assert adapter.last_step.signals["recalled"] == 1
+
+
+def test_single_images_do_nearly_as_well_as_batches(digits):
+    dim = visit(digits, "dim light", 8)
+    alone, together = (accuracy(staysharp.adapt(digits[0]), *dim, size) for size in (1, 64))
+    assert alone > together - 100 * 64 / len(dim[1])  # only the first block goes without
+
+
+def test_it_resumes_exactly_in_the_middle_of_a_block_and_its_bank_is_bounded(digits, tmp_path):
+    stream = torch.cat(
+        [visit(digits, shift, 3, seed)[0] for seed, shift in enumerate([*demo.SHIFTS] * 2)]
+    ).split(24)
+    unbroken, resumed = (staysharp.adapt(digits[0], domains=2) for _ in range(2))
+    for images in stream:
+        resumed.save(tmp_path / "state")
+        resumed = staysharp.adapt(digits[0], domains=2, seed=9)
+        resumed.load(tmp_path / "state")
+        assert torch.equal(resumed(images), unbroken(images))
+    assert len(unbroken._engine.recipe.reset.bank) == 2
+
+
+def test_the_extra_work_stays_within_the_budget(digits):
+    images = []
+    hook = digits[0].register_forward_hook(
+        lambda _, x, y: images.append(len(y) * (2.6 if y.requires_grad else 1))
+    )
+    adapter = staysharp.adapt(digits[0], budget=0.1)
+    hook.remove()
+    run(adapter, visit(digits, "glare", 150)[0].split(64))
+    assert 150 < sum(images) / 64 < 150 * 1.1 + 24  # it starts with 24 blocks of credit
+
+
+def test_a_model_without_batch_norm_learns_ungated():
+    adapter = staysharp.adapt(make(Net, lambda channels: nn.GroupNorm(1, channels), classes=20))
+    assert any((adapter(images), adapter.last_step.updated)[1] for images in batches(3, 64))
+
+
+def test_concentration_and_distance_by_hand():
+    assert estimate.concentration(torch.eye(2)[[0, 0, 0, 1]]) == approx(0.5)  # 3 of the 6 pairs agree
+    one, other = torch.tensor([[0.0, 0], [1, 0], [0, 2]]), torch.tensor([[[2.0, 3], [3, 0], [0, 4]]])
+    assert float(recall.distances(one, other)) == approx(4 / 2 + 9 / 3, rel=1e-3)
+
+
+def test_the_gradient_of_the_moments_is_autograds():
+    model, [images] = make().train(), batches(1)
+    network = Network(make(), "norms", "float32")
+    network.meet(Inputs(images))
+    weights = network.weights.source.clone().requires_grad_()
+    mean, variance = network.run(Inputs(images), weights, batch_share=1.0, moments_have_graph=True).moments
+    x = model.conv2(model.bn1(model.conv1(images)).relu())
+    expected = torch.autograd.grad(
+        x.mean((0, 2, 3)).sum() + x.var((0, 2, 3), correction=0).sum(), model.bn1.weight
+    )
+    torch.testing.assert_close(torch.autograd.grad(mean.sum() + variance.sum(), weights)[0][:8], expected[0])
+
+
+def test_on_cifar_it_beats_batch_statistics_and_survives_sorting(shared):
+    classifier = zoo.load("cifar10-resnet20", shared / "data/models/cifar10_resnet20.safetensors")
+    data = np.load(shared / "data/cifar10_test.npz")
+    clean, labels = (
+        torch.from_numpy(data["images"][:640]).permute(0, 3, 1, 2),
+        torch.from_numpy(data["labels"][:640]),
+    )
+    noisy = corrupt(clean, "speckle_noise", 5, generator=torch.Generator().manual_seed(0))
+
+    def score(method, images, order=slice(None)):
+        adapter = staysharp.adapt(classifier.module, method)
+        return accuracy(adapter, classifier.preprocessing.normalize(images[order]), labels[order])
+
+    assert score("auto", noisy) > score("bn", noisy) + 4
+    assert score("auto", noisy, labels.argsort()) > score("source", noisy) + 15
+    assert score("auto", clean, labels.argsort()) >= score("source", clean) - 0.5
