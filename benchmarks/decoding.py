@@ -15,8 +15,10 @@ from PIL import Image
 
 import staysharp
 from staysharp import zoo
-from staysharp.predict.frames import Folder, Frame, in_batches
-from staysharp.predict.loop import classify
+from staysharp.predict.frames import Frame, in_batches
+from staysharp.predict.inputs.folder import Folder
+from staysharp.predict.loop import Predictor
+from staysharp.streams.folders import find_images
 from staysharp.streams.images import read_image
 from staysharp.streams.prefetch import prefetch
 
@@ -43,11 +45,9 @@ def main() -> None:
     adapter(torch.randn(args.batch_size, 3, *preprocessing.size, generator=torch.Generator()))
     with tempfile.TemporaryDirectory() as scratch:
         write_photos(Path(scratch), args.images, args.width)
-        folder = Folder(Path(scratch))
-        whole = (
-            Frame(position, file.name, preprocessing.prepare(read_image(folder.path / file)))
-            for position, file in enumerate(folder.files)
-        )
+        files = find_images(scratch)
+        folder, predict = Folder(Path(scratch), files), Predictor(adapter, preprocessing, torch.device("cpu"))
+        whole = (Frame(file.name, pixels=preprocessing.prepare(read_image(scratch / file))) for file in files)
         readers = {
             "full scale, in turn": in_batches(whole, args.batch_size),
             "reduced scale, in turn": in_batches(folder.frames(preprocessing), args.batch_size),
@@ -57,7 +57,7 @@ def main() -> None:
             adapter.reset()
             start = time.perf_counter()
             for batch in batches:
-                list(classify(batch, preprocessing, torch.device("cpu"), adapter))
+                predict(batch)
             print(f"{name:<26}{args.images / (time.perf_counter() - start):8.1f} images/s")
 
 

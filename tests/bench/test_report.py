@@ -1,7 +1,5 @@
 import json
-import os
 import re
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,6 +8,7 @@ from html import unescape
 import numpy as np
 import plotly.graph_objects as go
 import pytest
+from browser import shown_in_chromium
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -274,20 +273,8 @@ def test_the_command_writes_three_files_where_asked(results, tmp_path):
     assert done.stdout.count("Wrote") == 3
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_chromium_draws_every_plot_without_a_complaint(results, tmp_path):
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    flags += " disable-component-update disable-sync enable-logging=stderr virtual-time-budget=20000 dump-dom"
-    flags += " no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else ""
-    command = [
-        "chromium",
-        *(f"--{flag}" for flag in flags.split()),
-        f"--user-data-dir={tmp_path / 'profile'}",
-    ]
-    page = write_report(results)[0].as_uri()
-    done = subprocess.run([*command, page], capture_output=True, encoding="utf-8", timeout=180, check=True)
-    shown = re.sub(r"<script.*?</script>|data-unformatted=\"[^\"]*\"", "", done.stdout, flags=re.DOTALL)
-    assert "CONSOLE" not in done.stderr  # an error, or a request that the page's policy blocked
+    shown = shown_in_chromium(write_report(results)[0], tmp_path)
     assert shown.count('data-state="drawn"') == 6
     assert '<b id="loose">' not in shown
     legends = {unescape(text) for text in re.findall(r'class="legendtext"[^>]*>([^<]*)</text>', shown)}

@@ -1,4 +1,3 @@
-import csv
 import json
 import os
 import subprocess
@@ -9,68 +8,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from run_kit import column, paint, rows
 
-import staysharp
-from staysharp import cli
 from staysharp.cli.options import model_overrides, parse_settings
-from staysharp.predict import job
+from staysharp.predict.loop import Predictor
 from staysharp.spreadsheet import as_text
-
-# Its logits are the picture's normalized mean red, green and blue, times four.
-PLUGIN = """
-from torch import nn
-import staysharp
-from staysharp.zoo import Classifier, Preprocessing
-
-def colours():
-    head = nn.Linear(3, 3, bias=False)
-    nn.init.eye_(head.weight).data *= 4
-    module = nn.Sequential(nn.BatchNorm2d(3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
-    return Classifier(module, Preprocessing((4, 4), (0, 0, 0), (1, 1, 1)), ["red", "green", "blue"])
-
-def before_second():
-    return staysharp.resets.At([1])
-
-def frozen():
-    return staysharp.METHODS["source"]()
-"""
-
-
-def paint(name, channel, seed=0):
-    pixels = np.random.default_rng(seed).integers(0, 60, (4, 4, 3), dtype=np.uint8)
-    pixels[..., channel] += 150
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(pixels).save(name, "PNG")
-
-
-def rows(path="predictions.csv"):
-    with Path(path).open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def column(name):
-    return [row[name] for row in rows()]
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Runs the command in a folder with 12 frames, and returns its output if it exits as expected."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(staysharp, "tune_process", lambda: None)
-    Path("mine.py").write_text(PLUGIN)
-    for index in range(12):
-        paint(f"in/frame_{index}.png", index % 3, index)
-
-    def run(arguments="", folder="in", status=0):
-        common = f"staysharp run {folder} --model mine.py:colours --batch-size 4 --device cpu"
-        monkeypatch.setattr(sys, "argv", f"{common} {arguments}".split())
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        out, err = capsys.readouterr()
-        assert stop.value.code == status, err
-        return err if status else " ".join(out.split())
-
-    return run
 
 
 def test_rows_and_summary(run):
@@ -84,6 +26,26 @@ def test_rows_and_summary(run):
     assert "cannot score: the images are not in class folders" in summary
     record = json.loads(Path("predictions.csv.run.json").read_text())
     assert (record["format"], record["images"], record["order"]) == (1, 13, "natural")
+
+
+def test_top_k_as_csv_and_as_json_lines(run):
+    Path("two").mkdir()
+    Image.new("RGB", (4, 4), (51, 255, 0)).save("two/=a.png")
+    Path("two/b.png").touch()
+    run("--method source --precision float32 --top-k 2", "two")
+    run("--method source --precision float32 --top-k 9 --output p.jsonl", "two")
+    expected = np.exp([4, 0.8, 0]) / np.exp([4, 0.8, 0]).sum()
+    assert list(rows()[0])[5:] == ["error", "class_index_2", "class_name_2", "confidence_2"]
+    assert column("class_name_2") == ["red", ""]
+    assert float(column("confidence_2")[0]) == pytest.approx(expected[1], abs=1e-5)
+    good, bad = map(json.loads, Path("p.jsonl").read_text().splitlines())
+    assert (good["file"], good["class_index"], good["reset"], good["error"]) == ("=a.png", 1, False, None)
+    assert [guess["class_name"] for guess in good["top"]] == ["green", "red", "blue"]
+    assert [guess["confidence"] for guess in good["top"]] == pytest.approx(expected, abs=1e-5)
+    assert (bad["confidence"], bad["error"], bad["top"]) == (None, "empty file", [])
+    assert run("--method source --precision float32 --top-k 2 --output -", "two").split() == (
+        Path("predictions.csv").read_text().split()
+    )
 
 
 def test_unreadable_files_keep_their_rows_and_change_no_other(run):
@@ -110,6 +72,9 @@ def test_class_folders_are_scored_and_can_be_shuffled(run):
     summary = run("--method bn --overwrite --compare-frozen", "classes")
     assert "Frozen: 96.00% (24 of 25)" in summary
     assert "Pass --shuffle" in summary
+    assert "--shuffle" not in run("--overwrite", "classes")
+    assert "--shuffle" not in run("--method lame --overwrite", "classes")
+    assert "--shuffle" not in run("--method bn --overwrite --batch-size 25", "classes")
     results = []
     for seed in (0, 0, 1):
         summary = run(f"--method bn --overwrite --shuffle --seed {seed} --batch-size 13", "classes")
@@ -205,22 +170,22 @@ def test_an_existing_output_is_kept(run):
 @pytest.mark.parametrize(
     ("failure", "status"), [(KeyboardInterrupt(), 130), (OSError(28, "No space left"), 1)]
 )
-def test_a_stopped_run_leaves_nothing_behind(run, monkeypatch, failure, status):
-    def classify(batch, *rest, real=job.classify):
-        if batch[0].position:
+def test_a_stopped_run_without_state_leaves_nothing_behind(run, monkeypatch, failure, status):
+    def predict(self, batch, position, real=Predictor.__call__):
+        if position:
             raise failure
-        return real(batch, *rest)
+        return real(self, batch, position)
 
-    monkeypatch.setattr(job, "classify", classify)
+    monkeypatch.setattr(Predictor, "__call__", predict)
     Path("out").mkdir()
-    run("--output out/p.csv --state out/s", status=status)
+    run("--output out/p.csv", status=status)
     assert list(Path("out").iterdir()) == []
 
 
 @pytest.mark.parametrize(
     ("folder", "arguments", "message"),
     [
-        ("absent", "", "no folder absent"),
+        ("absent", "", "no file or folder absent"),
         ("empty", "", "no images in empty"),
         ("broken", "", "No image could be classified ('a.png': empty file)"),
         ("in", "--method tnet", "tent"),
@@ -241,6 +206,13 @@ def test_a_stopped_run_leaves_nothing_behind(run, monkeypatch, failure, status):
         ("in", "--state absent/s", "folder is missing"),
         ("in", "--output empty --overwrite", "not a regular file"),
         ("in", "--state predictions.csv", "different files"),
+        ("in/frame_0.png", "--output in/frame_0.png --overwrite", "different files"),
+        ("in empty", "", "one folder, or files"),
+        ("in/frame_0.png", "--shuffle", "needs a folder"),
+        ("in", "--output - --state s", "need an --output file"),
+        ("in", "--format json", "jsonl"),
+        ("in", "--report mine.py", ".html"),
+        ("-", "", "the input is empty"),
     ],
 )
 def test_bad_input_gets_one_line(run, folder, arguments, message):

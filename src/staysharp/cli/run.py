@@ -9,7 +9,13 @@ from staysharp.cli import options
 
 
 def command(
-    folder: Annotated[Path, Argument(metavar="INPUT", help="A folder of images, which may have subfolders.")],
+    inputs: Annotated[
+        list[Path],
+        Argument(
+            metavar="INPUT...",
+            help="A folder; or videos, tar, npy, npz or image files; or - for paths on standard input.",
+        ),
+    ],
     model: options.Model,
     weights: options.Weights = None,
     method: Annotated[str, Option(metavar="NAME", help="A method's name, or file.py:name.")] = "auto",
@@ -19,11 +25,24 @@ def command(
     ] = None,
     option: options.Settings = None,
     batch_size: options.BatchSize = 64,
-    output: Annotated[Path, Option(metavar="FILE", help="The CSV to write.")] = Path("predictions.csv"),
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")] = False,
-    state: Annotated[
-        Path | None, Option(metavar="FILE", help="What was learned: loaded if it exists, saved at the end.")
+    output: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="- is standard output. Default: predictions.csv, or - if INPUT is."),
     ] = None,
+    format: Annotated[
+        str | None, Option(metavar="NAME", help="csv or jsonl. Default: by the output's extension.")
+    ] = None,
+    top_k: Annotated[int, Option(min=1, help="How many of the likeliest classes each row gives.")] = 1,
+    report: Annotated[
+        Path | None, Option(metavar="FILE.html", help="Also write a page that shows what adapting did.")
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the output and the report.")] = False,
+    state: Annotated[
+        Path | None, Option(metavar="FILE", help="Keeps progress and learning, to resume or go on from.")
+    ] = None,
+    save_every: Annotated[
+        float, Option(metavar="SECONDS", min=0, help="Time between saves of --state.")
+    ] = 30,
     shuffle: Annotated[
         bool, Option("--shuffle", help="Process in a seeded random order. Use it with class folders.")
     ] = False,
@@ -38,40 +57,45 @@ def command(
     crop: options.Crop = None,
     class_names: options.ClassNames = None,
 ) -> None:
-    """Classify a folder of images, adapting to them on the way."""
+    """Classify images or video, adapting to them on the way."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
     import staysharp
-    from staysharp.predict.job import Job
-    from staysharp.predict.settings import Settings
+    from staysharp.predict.job import open_job
+    from staysharp.predict.settings import STANDARD, Settings
 
     staysharp.tune_process()
-    job = Job(
-        Settings(
-            folder=folder,
-            output=output,
-            model=model,
-            weights=weights,
-            overrides=options.model_overrides(size, mean, std, crop, class_names),
-            method=method,
-            reset=reset,
-            options=options.parse_settings(option),
-            batch_size=batch_size,
-            state=state,
-            source_data=source_data,
-            device=options.pick_device(device),
-            precision=precision,
-            seed=seed,
-            shuffle=shuffle,
-            compare_frozen=compare_frozen,
-            overwrite=overwrite,
-        )
+    output = output or (STANDARD if inputs == [STANDARD] else Path(f"predictions.{format or 'csv'}"))
+    settings = Settings(
+        inputs=inputs,
+        output=output,
+        format=format or ("jsonl" if output.suffix.lower() in {".jsonl", ".ndjson", ".json"} else "csv"),
+        top_k=top_k,
+        report=report,
+        save_every=save_every,
+        model=model,
+        weights=weights,
+        overrides=options.model_overrides(size, mean, std, crop, class_names),
+        method=method,
+        reset=reset,
+        options=options.parse_settings(option),
+        batch_size=batch_size,
+        state=state,
+        source_data=source_data,
+        device=options.pick_device(device),
+        precision=precision,
+        seed=seed,
+        shuffle=shuffle,
+        compare_frozen=compare_frozen,
+        overwrite=overwrite,
     )
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Classifying", total=len(job.folder.files))
-        summary = job.run(lambda count: progress.advance(task, count))
-    for heading, value in job.description() + summary.lines():
-        echo(f"{heading + ':':<12}{value}")
+    printing = output == STANDARD
+    quiet = printing or not console.is_terminal
+    with open_job(settings) as job, Progress(*columns, console=console, disable=quiet) as progress:
+        task = progress.add_task("Classifying", total=job.source.total, completed=job.progress.cursor.rows)
+        job.run(lambda rows: progress.update(task, completed=rows))
+    for heading, value in job.lines():
+        echo(f"{heading + ':':<12}{value}", err=printing)

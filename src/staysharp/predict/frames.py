@@ -1,87 +1,114 @@
-"""The input of a run, as frames: one per picture, readable or not."""
+"""Every kind of input becomes frames: one per picture, readable or not."""
 
-import random
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
-from staysharp.errors import InputError, StaysharpError
-from staysharp.streams.folders import scan_folder
-from staysharp.streams.images import UnreadableImageError, read_image
-from staysharp.streams.labels import class_indices
-from staysharp.zoo import Classifier, Preprocessing
+from staysharp.errors import InputError
+from staysharp.streams.images import UnreadableImageError
+from staysharp.zoo import Preprocessing
 
-DECODE_CHUNK = 64
+LARGEST_MEMBER = 2**28
+"""Bytes of one member of an archive, or of one image of an array."""
+MOST_UNREADABLE = 10_000
+"""Unreadable frames that may wait for one batch to fill."""
 
 
 @dataclass(frozen=True)
 class Frame:
-    """`position` is the frame's row in the output. It has either `pixels` (uint8 CHW) or an `error`."""
+    """A reader gives it `load` or an `error`. Once `loaded`, it has `pixels` (uint8 CHW) or an `error`."""
 
-    position: int
     name: str
+    load: Callable[[int], Image.Image] | None = None
+    """Takes the shortest side that is needed, and returns the RGB picture."""
     pixels: Tensor | None = None
     error: str = ""
+    number: int | None = None
+    time: float | None = None
+    label: int | None = None
+    stamp: str = ""
+    urgent: bool = False
+    """Whether its answer must not wait for further input."""
 
-
-class Folder:
-    """The images under a folder, in natural order."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.files, self.other_files = scan_folder(path)
-        if not self.files:
-            raise InputError(f"There are no images in {path}.")
-
-    def labels(self, classifier: Classifier) -> tuple[list[int] | None, str]:
-        """Each file's class, from the top-level folder that it lies in; or None and the reason."""
-        loose = [file for file in self.files if len(file.parts) == 1]
-        if len(loose) == len(self.files):
-            return None, "the images are not in class folders."
-        if loose:
-            return None, f"{str(loose[0])!r} is not in a class folder."
-        names = [file.parts[0] for file in self.files]
+    def loaded(self, preprocessing: Preprocessing) -> "Frame":
+        if self.load is None:
+            return self
         try:
-            indices = class_indices(names, classifier)
-        except StaysharpError as error:
-            return None, str(error)
-        return [indices[name] for name in names], ""
+            return replace(
+                self, load=None, pixels=preprocessing.prepare(self.load(max(preprocessing.resized)))
+            )
+        except InputError as error:
+            cause = error.cause if isinstance(error, UnreadableImageError) else str(error)
+            return replace(self, load=None, error=cause)
 
-    def frames(
-        self, preprocessing: Preprocessing, shuffle_seed: int | None = None, threads: int = 1
-    ) -> Iterator[Frame]:
-        """Decode the files in natural order, or in a seeded random one."""
-        order = list(range(len(self.files)))
-        if shuffle_seed is not None:
-            random.Random(shuffle_seed).shuffle(order)
+    @property
+    def title(self) -> str:
+        number = "" if self.number is None else f", frame {self.number}"
+        return self.name + number + ("" if self.time is None else f" at {self.time:.2f} s")
 
-        def read(position: int) -> Frame:
-            file = self.files[position]
-            try:
-                image = read_image(self.path / file, at_least=max(preprocessing.resized))
-            except UnreadableImageError as error:
-                return Frame(position, file.as_posix(), error=error.cause)
-            return Frame(position, file.as_posix(), preprocessing.prepare(image))
 
-        with ThreadPoolExecutor(threads) as pool:
-            for start in range(0, len(order), DECODE_CHUNK):
-                yield from pool.map(read, order[start : start + DECODE_CHUNK])
+@dataclass
+class Cursor:
+    """How many frames have been answered, and a checksum of their stamps."""
+
+    rows: int = 0
+    checksum: int = 0
+
+    def advance(self, stamps: Iterable[str]) -> "Cursor":
+        for each in stamps:
+            self.rows, self.checksum = self.rows + 1, zlib.crc32(ascii(each).encode(), self.checksum)
+        return self
+
+
+@dataclass
+class Source:
+    """The input of a run."""
+
+    total: int | None = None
+    columns: tuple[str, ...] = ()
+    """Which of `frame` and `time` its rows have."""
+    order: NDArray[np.int64] | None = None
+    """The row of each frame in the output, if that is not the order in which they come."""
+    unscored: str = "the images are not in class folders."
+    """Why its frames have no labels, if they have none."""
+    notes: list[str] = field(default_factory=list)
+
+    def identity(self) -> str:
+        """Tells this input from another at the same place, as far as `begins_with` does not."""
+        return ""
+
+    def begins_with(self, cursor: Cursor) -> bool:
+        """Whether the frames that were answered before are the first of this input."""
+        return True
+
+    def frames(self, preprocessing: Preprocessing, start: int = 0) -> Iterator[Frame]:
+        """The loaded frames, without the first `start`."""
+        raise NotImplementedError
+
+
+def stamp(path: Path, name: str) -> str:
+    """Changes when the file does, without reading it."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return name
+    return f"{name} {status.st_size} {status.st_mtime_ns}"
 
 
 def in_batches(frames: Iterable[Frame], batch_size: int) -> Iterator[Sequence[Frame]]:
-    """Group frames so that each group but the last has `batch_size` readable ones.
-
-    An unreadable file thus takes no picture's place, and changes no other prediction.
-    """
+    """Group frames by `batch_size` readable ones, so that an unreadable file changes no other prediction."""
     batch: list[Frame] = []
     readable = 0
     for frame in frames:
         batch.append(frame)
         readable += frame.pixels is not None
-        if readable == batch_size:
+        if readable == batch_size or frame.urgent or len(batch) - readable == MOST_UNREADABLE:
             yield batch
             batch, readable = [], 0
     if batch:

@@ -1,80 +1,99 @@
-"""The output of a run: one CSV row per input."""
+"""What became of each frame, and how that is written as CSV or JSON Lines."""
 
 import csv
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import io
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TextIO
+from typing import Any, NamedTuple
 
-from staysharp.atomic import replacing
-from staysharp.errors import OptionError
+from staysharp.predict.frames import Frame
 from staysharp.spreadsheet import as_text
 
-COLUMNS = ("file", "class_index", "class_name", "confidence", "reset", "error")
+GUESS = ("class_index", "class_name", "confidence")
+
+
+class Guess(NamedTuple):
+    class_index: int
+    confidence: float
 
 
 @dataclass(frozen=True)
 class Row:
-    """What became of one frame. `frozen_index` is the frozen model's class, where it was asked for."""
+    """It has `guesses`, the likeliest first, or an `error`. `frozen` is there where it was asked for."""
 
-    position: int
-    file: str
-    class_index: int | None = None
-    confidence: float | None = None
+    frame: Frame
+    guesses: Sequence[Guess] = ()
     reset: bool = False
     error: str = ""
-    frozen_index: int | None = None
+    frozen: Guess | None = None
 
 
-class RowWriter:
-    """Writes rows by position, holding back any that come early."""
+@dataclass(frozen=True)
+class JsonLines:
+    """One object per row. `extras` are the source's own columns."""
 
-    def __init__(self, file: TextIO, class_names: Sequence[str] | None) -> None:
-        self._csv = csv.writer(file)
-        self._class_names = class_names
-        self._early: dict[int, Row] = {}
-        self._written = 0
-        self._csv.writerow(COLUMNS)
+    class_names: Sequence[str] | None
+    extras: Sequence[str]
+    top_k: int
 
-    def add(self, row: Row) -> None:
-        self._early[row.position] = row
-        while self._written in self._early:
-            self._write(self._early.pop(self._written))
-            self._written += 1
+    def header(self) -> bytes:
+        return b""
 
-    def _write(self, row: Row) -> None:
-        name = self._class_names[row.class_index] if self._class_names and row.class_index is not None else ""
-        confidence = "" if row.confidence is None else f"{row.confidence:.6f}"
-        self._csv.writerow(
-            (
-                as_text(row.file),
-                row.class_index,
-                as_text(name),
-                confidence,
-                int(row.reset),
-                as_text(row.error),
-            )
-        )
+    def record(self, row: Row) -> bytes:
+        top = {"top": [self._guess(row, rank) for rank in range(len(row.guesses))]} if self.top_k > 1 else {}
+        return f"{json.dumps(self._fields(row) | top)}\n".encode()
 
+    def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        """The whole records of a file, its header included, but not a last one that was cut short."""
+        return (line for line in lines if line.endswith(b"\n"))
 
-@contextmanager
-def writing_rows(path: Path, class_names: Sequence[str] | None) -> Iterator[RowWriter]:
-    """Yield a writer whose file appears at `path` only if the block succeeds."""
-    with (
-        replacing(path) as scratch,
-        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        yield RowWriter(file, class_names)
+    def _fields(self, row: Row) -> dict[str, Any]:
+        frame = row.frame
+        extras = {"frame": frame.number, "time": None if frame.time is None else round(frame.time, 6)}
+        outcome = self._guess(row, 0) | {"reset": row.reset, "error": row.error or None}
+        return {"file": frame.name} | outcome | {name: extras[name] for name in self.extras}
+
+    def _guess(self, row: Row, rank: int) -> dict[str, Any]:
+        if not row.guesses:
+            return dict.fromkeys(GUESS)
+        index, confidence = row.guesses[rank]
+        name = self.class_names[index] if self.class_names else None
+        return dict(zip(GUESS, (index, name, round(confidence, 6)), strict=True))
 
 
-def require_writable(path: Path, *, overwrite: bool) -> None:
-    """Refuse a destination now, not after hours of work."""
-    if path.exists() and not path.is_file():
-        raise OptionError(f"{path} is not a regular file. Name a file to write.")
-    if path.exists() and not overwrite:
-        raise OptionError(f"{path} exists already. Choose another --output, or pass --overwrite.")
-    folder = path.resolve().parent
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise OptionError(f"Cannot write {path}: its folder is missing or read-only.")
+class Csv(JsonLines):
+    """The same fields as cells, with three more for each further guess."""
+
+    def header(self) -> bytes:
+        further = [f"{name}_{rank}" for rank in range(2, self.top_k + 1) for name in GUESS]
+        return _line([*self._fields(Row(Frame(""))), *further])
+
+    def record(self, row: Row) -> bytes:
+        further = [value for rank in range(1, self.top_k) for value in self._guess(row, rank).values()]
+        return _line([*self._fields(row).values(), *further])
+
+    def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        record = b""
+        for line in super().records(lines):
+            record += line
+            if record.count(b'"') % 2 == 0:  # else the line ended inside a quoted cell
+                yield record
+                record = b""
+
+
+FORMATS = {"csv": Csv, "jsonl": JsonLines}
+
+
+def _line(values: Iterable[Any]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerow(map(_cell, values))
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):
+        return as_text(value)
+    if isinstance(value, float):
+        return f"{value:.6f}"
+    return int(value) if isinstance(value, bool) else value

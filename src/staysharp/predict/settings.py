@@ -14,6 +14,8 @@ from staysharp.adapter import Adapter
 from staysharp.errors import OptionError, look_up
 from staysharp.zoo import Classifier
 
+STANDARD = Path("-")
+"""Stands for standard input or output."""
 RESET_PREFIX = "reset."
 NOT_OPTIONS = {"model", "method", "reset", "optimizer", "source_data", "seed", "precision", "normalization"}
 
@@ -22,8 +24,11 @@ NOT_OPTIONS = {"model", "method", "reset", "optimizer", "source_data", "seed", "
 class Settings:
     """The options of `staysharp run`. In `options`, keys that begin with `reset.` go to the reset policy."""
 
-    folder: Path
+    inputs: list[Path]
     output: Path
+    format: str
+    top_k: int
+    report: Path | None
     model: str
     weights: Path | None
     overrides: dict[str, Any]
@@ -31,6 +36,7 @@ class Settings:
     reset: str | None
     batch_size: int
     state: Path | None
+    save_every: float
     source_data: Path | None
     device: torch.device
     precision: str
@@ -39,6 +45,32 @@ class Settings:
     compare_frozen: bool
     overwrite: bool
     options: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        if self.output == STANDARD and not self.live and (self.state or self.shuffle):
+            raise OptionError(
+                "--state and --shuffle need an --output file, since printed rows cannot be changed."
+            )
+        if self.report and self.report.suffix.lower() not in {".html", ".htm"}:
+            raise OptionError(f"--report takes a name that ends in .html, not {self.report}.")
+
+    @property
+    def live(self) -> bool:
+        """Whether the input arrives over time, and may never end."""
+        return self.inputs == [STANDARD]
+
+    @property
+    def record(self) -> Path | None:
+        return None if self.output == STANDARD else Path(f"{self.output}.run.json")
+
+    def shaping(self) -> dict[str, Any]:
+        """The settings that must stay the same for a run to resume, besides the model and the method."""
+        *inputs, output = (
+            str(path if path == STANDARD else path.resolve()) for path in (*self.inputs, self.output)
+        )
+        same = ("format", "top_k", "batch_size", "seed", "shuffle", "compare_frozen")
+        places = {"inputs": inputs, "output": output, "report": self.report and str(self.report.resolve())}
+        return places | {name: getattr(self, name) for name in same}
 
     def adapter(self, classifier: Classifier) -> Adapter:
         options = {key: value for key, value in self.options.items() if not key.startswith(RESET_PREFIX)}

@@ -12,6 +12,7 @@ from typing import BinaryIO
 import torch
 
 from staysharp.errors import InputError, OptionError
+from staysharp.streams.archives import ArchiveError, tar_members
 from staysharp.streams.datasets import decode
 from staysharp.streams.labels import class_indices
 from staysharp.streams.remote import RemoteFile, is_url, remote_size
@@ -66,16 +67,13 @@ class Shard:
             raise self.damaged(f"sample_{found} of its {count} is missing or incomplete.")
 
     def _members(self) -> Iterator[tuple[int, str, bytes]]:
-        try:
-            with self.open() as file, tarfile.open(fileobj=file, mode="r|") as archive:
-                for member in archive:
-                    match = _MEMBER.fullmatch(member.name)
-                    if member.size > _LARGEST_MEMBER:
-                        raise self.damaged(f"{member.name} is too large for a sample.")
-                    if match and member.isfile() and (content := archive.extractfile(member)):
-                        yield int(match[1]), match[2], content.read()
-        except tarfile.TarError as error:
-            raise self.damaged(error) from error
+        with self.open() as file:
+            try:
+                for member in tar_members(file, _LARGEST_MEMBER):
+                    if match := _MEMBER.fullmatch(member.name):
+                        yield int(match[1]), match[2], member.read()
+            except ArchiveError as error:
+                raise self.damaged(error) from error
 
 
 class Shards:

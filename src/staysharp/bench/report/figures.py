@@ -1,9 +1,6 @@
-"""The plots, as Plotly's JSON. Plotly reads tags in text, so users' names are escaped here too."""
+"""A benchmark's plots, as Plotly's JSON."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from html import escape
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +9,9 @@ from staysharp.bench.report.groups import Experiment
 from staysharp.bench.report.tables import spread
 from staysharp.bench.report.timeline import MOST_DISTINCT_BANDS, Band, Timeline
 from staysharp.bench.results import Row
+from staysharp.pages import plots
+from staysharp.pages.plots import GREY, RED, RULE, Json
 
-Json = dict[str, Any]
-
-_GREY, _RED, _RULE = "#6b7280", "#c81e1e", "#e5e7eb"
 _METHOD_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#5b3a9e", "#8c6d31")
 _DASHES = ("solid", "dash", "dashdot", "longdash")
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up")
@@ -38,7 +34,7 @@ class Palette:
 
     def line(self, label: str) -> Json:
         if label not in self._methods:
-            return {"color": _GREY, "dash": "dot", "width": 2}
+            return {"color": GREY, "dash": "dot", "width": 2}
         lap, index = divmod(self._methods[label], len(_METHOD_COLOURS))
         return {"color": _METHOD_COLOURS[index], "dash": _DASHES[lap % len(_DASHES)], "width": 2}
 
@@ -61,9 +57,9 @@ def accuracy_over_time(timelines: Mapping[str, Timeline], palette: Palette) -> J
     """A line for each experiment, above a lane of reset marks for each that has any."""
     data, lanes = [], 0
     for label, timeline in timelines.items():
-        named = {"name": _text(label), "legendgroup": _text(label)}
+        named = {"name": plots.text(label), "legendgroup": plots.text(label)}
         hover = {"hovertemplate": "%{y:.1f}% near batch %{x:,.0f}", "line": palette.line(label)}
-        data.append(_line(timeline.accuracy[:, 0], timeline.accuracy[:, 1]) | named | hover)
+        data.append(plots.line(timeline.accuracy[:, 0], timeline.accuracy[:, 1]) | named | hover)
         if len(timeline.resets):
             lanes += 1
             marks = _reset_marks(timeline, -lanes, palette.line(label)["color"])
@@ -76,13 +72,13 @@ def signal_over_time(label: str, timeline: Timeline, name: str, title: str, pale
     batches, values, thresholds = timeline.signals[name].T
     hover = {"hovertemplate": "%{y:.3g} at batch %{x:,}"}
     line = {"color": palette.line(label)["color"], "width": 1.3}
-    data = [_line(batches, values) | hover | {"name": _text(title), "line": line}]
+    data = [plots.line(batches, values) | hover | {"name": plots.text(title), "line": line}]
     if not np.isnan(thresholds).all():
         dashed = {"color": "#111827", "width": 1, "dash": "dot"}
-        data.append(_line(batches, thresholds) | hover | {"name": "Threshold", "line": dashed})
+        data.append(plots.line(batches, thresholds) | hover | {"name": "Threshold", "line": dashed})
     if len(timeline.resets):
-        data.append(_reset_marks(timeline, -1, _RED) | {"name": "Reset"})
-    return _over_time(data, timeline, palette, _text(title), _SHORT, lanes=min(1, len(timeline.resets)))
+        data.append(_reset_marks(timeline, -1, RED) | {"name": "Reset"})
+    return _over_time(data, timeline, palette, plots.text(title), _SHORT, lanes=min(1, len(timeline.resets)))
 
 
 def feature_scatter(rows: Sequence[Row], places: NDArray[np.float32], palette: Palette) -> Json:
@@ -90,12 +86,12 @@ def feature_scatter(rows: Sequence[Row], places: NDArray[np.float32], palette: P
     for domain in dict.fromkeys(row.domain for row in rows):
         members = [index for index, row in enumerate(rows) if row.domain == domain]
         data.append(
-            _line(places[members, 0], places[members, 1])
-            | {"mode": "markers", "name": _text(domain), "marker": palette.domain(domain) | {"size": 6}}
+            plots.line(places[members, 0], places[members, 1])
+            | {"mode": "markers", "name": plots.text(domain), "marker": palette.domain(domain) | {"size": 6}}
             | {"customdata": [rows[index].batch for index in members], "hovertemplate": "batch %{customdata}"}
         )
-    bare = {"showticklabels": False, "showgrid": False, "zeroline": False, "linecolor": _RULE, "mirror": True}
-    return _figure(data, 420, xaxis=bare, yaxis=bare, margin={"l": 2, "r": 10, "t": 30, "b": 10})
+    bare = {"showticklabels": False, "showgrid": False, "zeroline": False, "linecolor": RULE, "mirror": True}
+    return plots.figure(data, 420, xaxis=bare, yaxis=bare, margin={"l": 2, "r": 10, "t": 30, "b": 10})
 
 
 def accuracy_against_cost(experiments: Sequence[Experiment], palette: Palette) -> Json:
@@ -106,14 +102,18 @@ def accuracy_against_cost(experiments: Sequence[Experiment], palette: Palette) -
         cost, _ = spread([1000 / run.images_per_s for run in each.runs])
         marker = palette.marker(each.label)
         data.append(
-            _line([cost], [accuracy])
-            | {"mode": mode, "name": _text(each.label), "marker": marker | {"size": 11}}
-            | {"text": [_text(each.label)], "textposition": "top right", "cliponaxis": False}
+            plots.line([cost], [accuracy])
+            | {"mode": mode, "name": plots.text(each.label), "marker": marker | {"size": 11}}
+            | {"text": [plots.text(each.label)], "textposition": "top right", "cliponaxis": False}
             | {"hovertemplate": "%{y:.1f}% at %{x:.3g} ms an image"}
-            | ({"error_y": {"array": _short([deviation]), "color": marker["color"]}} if deviation else {})
+            | (
+                {"error_y": {"array": plots.short([deviation]), "color": marker["color"]}}
+                if deviation
+                else {}
+            )
         )
-    xaxis = _axis("Milliseconds for each image", rangemode="tozero")
-    return _figure(data, 360, xaxis=xaxis, yaxis=_axis("Accuracy (%)"), legend={"x": 1.08})
+    xaxis = plots.axis("Milliseconds for each image", rangemode="tozero")
+    return plots.figure(data, 360, xaxis=xaxis, yaxis=plots.axis("Accuracy (%)"), legend={"x": 1.08})
 
 
 def _over_time(
@@ -123,12 +123,14 @@ def _over_time(
     bands, named = timeline.bands, len(timeline.bands) <= _MOST_NAMED_BANDS
     below, strip, top = 16 * lanes + 8 if lanes else 0, 12, 80 if named else 30
     height = below + tall + strip
-    figure = _figure(
+    figure = plots.figure(
         data + _domain_strip(bands, palette, in_legend=not named and tall == _TALL),
         height + top + 50,
         margin={"l": 70, "r": 190, "t": top, "b": 50},
-        xaxis=_axis("Batch", range=[-0.5, timeline.batches - 0.5], showgrid=False, anchor="free", position=0),
-        yaxis=_axis(title, domain=[below / height, (below + tall - 4) / height]),
+        xaxis=plots.axis(
+            "Batch", range=[-0.5, timeline.batches - 0.5], showgrid=False, anchor="free", position=0
+        ),
+        yaxis=plots.axis(title, domain=[below / height, (below + tall - 4) / height]),
         yaxis3={"domain": [1 - strip / height, 1], "visible": False, "fixedrange": True, "range": [0, 1]},
         barmode="overlay",
         shapes=[_shade(band) for band in bands[1::2]] if len(bands) <= MOST_DISTINCT_BANDS else [],
@@ -153,7 +155,7 @@ def _domain_strip(bands: Sequence[Band], palette: Palette, in_legend: bool) -> l
     return [
         {
             "type": "bar",
-            "name": _text(domain),
+            "name": plots.text(domain),
             "x": [(band.start + band.stop - 1) / 2 for band in own],
             "width": [band.stop - band.start for band in own],
             "y": [1] * len(own),
@@ -175,47 +177,15 @@ def _band_name(band: Band) -> Json:
     name = band.domain if len(band.domain) <= 20 else f"{band.domain[:19]}…"
     place = {"x": (band.start + band.stop - 1) / 2, "y": 1, "yref": "paper", "showarrow": False}
     slant = {"textangle": -35, "xanchor": "left", "yanchor": "bottom", "xshift": -8, "font": {"size": 11}}
-    return place | slant | {"text": _text(name)}
+    return place | slant | {"text": plots.text(name)}
 
 
 def _reset_marks(timeline: Timeline, lane: int, colour: str) -> Json:
     batches, counts = timeline.resets.T
-    return _line(batches, [lane] * len(batches)) | {
+    return plots.line(batches, [lane] * len(batches)) | {
         "mode": "markers",
         "yaxis": "y2",
         "marker": {"symbol": "line-ns-open", "size": 8, "color": colour, "line": {"width": 1.5}},
         "customdata": counts.tolist(),
         "hovertemplate": "%{customdata} reset(s) from batch %{x:,}",
     }
-
-
-def _line(x: Iterable[float], y: Iterable[float]) -> Json:
-    heights = _short(y)
-    mode = "lines" if len(heights) > 2 else "lines+markers"
-    return {"type": "scatter", "mode": mode, "x": _short(x, digits=8), "y": heights}
-
-
-def _short(values: Iterable[float], digits: int = 4) -> list[float | None]:
-    return [None if math.isnan(value) else float(f"{value:.{digits}g}") for value in values]
-
-
-def _text(text: str) -> str:
-    return escape(text, quote=False)
-
-
-def _axis(title: str, **settings: Any) -> Json:
-    return {"title": {"text": title}, "gridcolor": _RULE, "zeroline": False, "automargin": True, **settings}
-
-
-def _figure(data: list[Json], height: int, **layout: Any) -> Json:
-    common = {
-        "height": height,
-        "margin": {"l": 70, "r": 10, "t": 30, "b": 50},
-        "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#1f2937"},
-        "showlegend": True,
-        "modebar": {"bgcolor": "rgba(0,0,0,0)"},
-        "hovermode": "closest",
-        "hoverlabel": {"namelength": -1},
-        "legend": {"tracegroupgap": 0, "itemsizing": "constant"},
-    }
-    return {"data": data, "layout": common | layout}

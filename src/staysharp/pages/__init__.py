@@ -1,0 +1,1 @@
+"""What all reports share: a page that needs no network, and the look of its plots."""

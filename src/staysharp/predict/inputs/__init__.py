@@ -1,0 +1,49 @@
+"""One reader for each kind of input."""
+
+import os
+import sys
+from pathlib import Path
+
+from staysharp.errors import InputError, OptionError
+from staysharp.predict.frames import Source
+from staysharp.predict.inputs.files import Files, reader_of
+from staysharp.predict.inputs.folder import Folder
+from staysharp.predict.inputs.lines import Lines
+from staysharp.predict.settings import STANDARD, Settings
+from staysharp.streams.folders import scan_folder
+
+GPU_DECODE_THREADS = 8  # on a CPU the model needs the cores, and one thread keeps ahead of it
+
+
+def open_source(settings: Settings) -> Source:
+    paths = settings.inputs
+    if missing := [path for path in paths if path != STANDARD and not path.exists()]:
+        raise InputError(f"There is no file or folder {missing[0]}.")
+    source: Source
+    if settings.live:
+        source = Lines(sys.stdin.buffer)
+    elif len(paths) == 1 and paths[0].is_dir():
+        source = _open_folder(paths[0], settings)
+    elif odd := [path for path in paths if not path.is_file()]:
+        raise InputError(f"{odd[0]} is not a regular file. Pass one folder, or files, or - alone.")
+    else:
+        source = Files(Path(), paths)
+    if settings.shuffle and not isinstance(source, Folder):
+        raise OptionError("--shuffle needs a folder of images.")
+    return source
+
+
+def _open_folder(path: Path, settings: Settings) -> Source:
+    """Its images or, if it has none, its videos, archives and arrays."""
+    images, others = scan_folder(path)
+    source: Source
+    if images:
+        threads = 1 if settings.device.type == "cpu" else min(GPU_DECODE_THREADS, os.cpu_count() or 1)
+        source = Folder(path, images, settings.seed if settings.shuffle else None, threads)
+    elif containers := [file for file in others if reader_of(file)]:
+        source, others = Files(path, containers), [file for file in others if not reader_of(file)]
+    else:
+        raise InputError(f"There are no images in {path}.")
+    if others:
+        source.notes.append(f"Files left out as not images: {len(others)}, such as {str(others[0])!r}.")
+    return source

@@ -1,0 +1,196 @@
+import json
+import random
+import shutil
+import signal
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+from filelock import FileLock
+from PIL import Image
+from run_kit import column, drifting, film, pack, paint, rows, start, status_of
+
+from staysharp import storage
+from staysharp.predict import job, progress
+
+LEARNING = "--method tent --option lr=0.1 --reset periodic --option reset.every=2"
+SAVING = f"{LEARNING} --state s --save-every 0"
+LISTING = "".join(f"in/frame_{index}.png\n" for index in range(12)).encode()
+OUTPUT = Path("predictions.csv")
+
+
+@contextmanager
+def interrupting(owner, name, call):
+    """Ctrl-C just before this call of a function."""
+    real, calls = getattr(owner, name), []
+
+    def stand_in(*args, **kwargs):
+        calls.append(1)
+        if len(calls) == call:
+            raise KeyboardInterrupt
+        return real(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, stand_in)
+        yield
+
+
+def files():
+    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path().glob("[ps]*")}
+
+
+@pytest.mark.parametrize("source", ["in", "in --shuffle", "a.mov", "a.tar.gz b.npz", "-"])
+def test_every_input_resumes_from_rows_that_outran_the_state(run, source):
+    paint('in/frame_3\n"x.png', 0)
+    Path("in/frame_1a.png").touch()
+    film("a.mov", drifting(14))
+    pack("a.tar.gz", {path.name: path.read_bytes() for path in Path("in").iterdir()}, "w:gz")
+    np.savez("b.npz", drifting(6))
+    run(f"{LEARNING} --output whole.csv", source, stdin=LISTING)
+    with interrupting(storage, "write", 3):
+        run(f"{SAVING} --output {OUTPUT}", source, status=130, stdin=LISTING)
+    assert not list(Path().glob(f"{OUTPUT}.run.json" if source == "-" else str(OUTPUT)))
+    assert "resumed after" in run(f"{SAVING} --output {OUTPUT}", source, stdin=LISTING)
+    assert OUTPUT.read_bytes() == Path("whole.csv").read_bytes()
+    assert not list(Path().glob("*.partial"))
+
+
+@pytest.mark.parametrize(
+    ("name", "shuffle"), [("write_report", ""), ("publish", ""), ("publish", "--shuffle")]
+)
+def test_a_stop_after_the_last_save_only_leaves_the_files_to_write(run, name, shuffle):
+    run(f"{LEARNING} {shuffle} --output whole.csv")
+    with interrupting(job, name, 1):
+        run(f"{SAVING} {shuffle} --report r.html", status=130)
+    assert not OUTPUT.exists()
+    assert "unfinished run" in run(f"{SAVING} --output other.csv", status=1)
+    run(f"{SAVING} {shuffle} --report r.html")
+    assert rows() == rows("whole.csv")
+    assert Path("r.html").exists()
+
+
+@pytest.mark.parametrize("arguments", ["in", "in --shuffle --method auto", f"- --output {OUTPUT}"])
+def test_kills_at_random_moments_change_nothing(run, arguments):
+    for index, image in enumerate(drifting(300, [140])):
+        Image.fromarray(image).save(f"in/frame_{index}.png")
+    Path("list").write_text("".join(f"in/frame_{index}.png\n" for index in range(300)))
+    command = arguments + ("" if "auto" in arguments else f" {LEARNING}")
+    assert status_of(start(f"{command} --output whole.csv --state whole", stdin="list")) == 0
+    chance, state, reached = random.Random(0), Path("s"), {0}
+    command += " --state s --save-every 0.01"
+
+    def saved():
+        return progress.Progress.read(storage.read(state)["metadata"], state)
+
+    for _ in range(4):
+        process = start(command, stdin="list")
+        while process.is_alive() and not (state.exists() and saved().cursor.rows > max(reached)):
+            time.sleep(0.005)
+        time.sleep(chance.uniform(0, 0.03))
+        process.kill()
+        assert status_of(process) in (0, -signal.SIGKILL), Path("stderr.txt").read_text()
+        assert saved().finished or arguments[0] == "-" or not OUTPUT.exists()
+        reached.add(saved().cursor.rows)
+    assert reached - {0, 300}
+    assert status_of(start(command, stdin="list")) == 0
+    assert OUTPUT.read_bytes() == Path("whole.csv").read_bytes()
+    ended, unbroken = (storage.flatten(storage.read(name)["now"]) for name in ("s", "whole"))
+    assert all(ended[name].equal(tensor) for name, tensor in unbroken.items())
+
+
+def test_writes_that_fail_lose_nothing(run):
+    np.save("a.npy", drifting(400))
+    command = "--method tent --top-k 3 --format jsonl --batch-size 16"
+    run(f"{command} --output whole.jsonl", "a.npy")
+    command += " --state s --save-every 0 --report r.html"
+    for limit, left in [
+        (3000, None),
+        (60_000, True),
+        (500_000, False),
+    ]:  # hits the state, the rows, the report
+        assert status_of(start(f"a.npy {command}", file_size=limit)) == 1
+        assert Path("stderr.txt").read_text().startswith("Error: File too large. Mend that and run the same")
+        assert not Path("predictions.jsonl").exists()
+        saved = Path("s").exists() and progress.Progress.read(storage.read("s")["metadata"], "s")
+        assert (not saved.finished if saved else None) == left
+    assert "Images: 400" in run(command, "a.npy")
+    assert Path("predictions.jsonl").read_bytes() == Path("whole.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize("arguments", ["", "--overwrite", "--shuffle"])
+def test_a_finished_command_does_nothing_more(run, arguments):
+    run(f"{SAVING} {arguments}")
+    before = files()
+    assert "finished already) Images: 12" in run(f"{SAVING} {arguments}")
+    assert files() == before
+
+
+@pytest.mark.parametrize("change", [lambda: paint("in/frame_3.png", 1), lambda: paint("in/z.png", 1)])
+def test_new_images_in_the_same_place_are_a_new_run(run, change):
+    run(SAVING)
+    change()
+    before = files()
+    assert "exists already" in run(SAVING, status=1)
+    assert files() == before
+    assert "(continued)" in run(f"{SAVING} --overwrite")
+    assert rows()[3]["class_name"] == "green" or column("file")[-1] == "z.png"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "change", "cause"),
+    [
+        ("--batch-size 3", lambda: None, "batch_size"),
+        ("--mean 0.5", lambda: None, "mean"),
+        ("", lambda: Path("in/frame_2.png").unlink(), "the input has changed"),
+        ("", lambda: next(Path().glob("*.partial")).write_text("x\n" * 999), "has been changed"),
+    ],
+)
+def test_an_unfinished_run_is_not_mixed_with_another(run, arguments, change, cause):
+    with interrupting(storage, "write", 2):
+        run(SAVING, status=130)
+    change()
+    before = files()
+    assert cause in run(f"{SAVING} {arguments}", status=1)
+    assert files() == before
+    assert "given up" in run(f"{SAVING} {arguments} --overwrite")
+    assert len(rows()) == len(list(Path("in").iterdir()))
+
+
+def test_images_that_arrive_during_a_stop_are_taken(run):
+    with interrupting(storage, "write", 2):
+        run(SAVING, status=130)
+    paint("in/frame_12.png", 0)
+    assert "(resumed after 4 rows) Images: 13" in run(SAVING)
+
+
+def test_a_restarted_camera_keeps_every_row_and_adds_to_them(run):
+    command = f"{SAVING} --output {OUTPUT}"
+    with interrupting(storage, "write", 3):
+        run(command, "-", status=130, stdin=LISTING)
+    with OUTPUT.open("a") as file:
+        file.write('"half\na row')
+    before = files()
+    assert "then differ" in run(command, "-", status=1, stdin=LISTING.replace(b"_2", b"_9"))
+    assert files() == before
+    shutil.copytree("in", "later")
+    run(command, "-", stdin=b"later/frame_0.png\n")
+    assert column("file") == [*LISTING.decode().split()[:8], "later/frame_0.png"]
+
+
+def test_a_state_file_that_does_not_fit_is_refused_and_kept(run):
+    run(SAVING)
+    other = f"{SAVING} --output other.csv"
+    with FileLock(".s.lock"):
+        assert "Another run is using s" in run(other, status=1)
+    before = files()
+    assert "another recipe" in run("--state s --output other.csv", status=1)
+    Path("other.py").write_text(Path("mine.py").read_text().replace("*= 4", "*= 5"))
+    assert "another model" in run(f"{other} --model other.py:colours", status=1)
+    assert files() == before
+    storage.write("s", storage.read("s") | {"metadata": {progress.KEY: json.dumps({"version": 2})}})
+    assert "newer format" in run(other, status=1)
+    Path("s").write_bytes(Path("s").read_bytes()[:-9])
+    assert "damaged" in run(other, status=1)
+    assert not Path("other.csv").exists()
