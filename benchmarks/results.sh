@@ -49,7 +49,6 @@ teachers() {
 oracle() {
     local options=(--images-per-domain 1280 --method tent,aad,eata --reset oracle,dss --option aad.lr=1e-4)
     with_source cifar10 oracle dss-table2 "${options[@]}" --seeds 0,1,2
-    with_source cifar100 oracle dss-table2 "${options[@]}" --seeds 0
 }
 
 signal() {

@@ -142,7 +142,7 @@ class Adapter(nn.Module):
         difference = next(differences(content["recipe"], self.describe()), None)
         if difference is not None:
             raise StateError(f"{origin} was saved from another recipe: {difference}.")
-        now, initial = moved([content["now"], content["initial"]], network.device)
+        now, initial = moved([content["now"], content["initial"]], network.device, network.dtype)
         state.restore(state.initial | now)
         state.initial = state.initial | initial
         self.last_step = StepReport()
@@ -155,12 +155,10 @@ class Adapter(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         with self._lock, torch.inference_mode(False):
-            engine = self._engine
-            engine.network = engine.network.converted(fn)
-            now, engine.state.initial = moved(
-                [engine.state.snapshot(), engine.state.initial], engine.network.device
-            )
-            engine.state.restore(now)
+            state = self._engine.state
+            network = self._engine.network = self._engine.network.converted(fn)
+            now, state.initial = moved([state.snapshot(), state.initial], network.device, network.dtype)
+            state.restore(now)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

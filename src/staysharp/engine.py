@@ -145,8 +145,9 @@ class Engine:
         if late:
             self._reinitialize(step)
         signals = {name: float(value) for name, value in step.signals.items()}
-        self._idle = self._idle + 1 if signals.get("selected") == 0 else 0
-        if self._idle == STALL:
+        if "selected" in signals:
+            self._idle = 0 if signals["selected"] else self._idle + 1
+        if self._idle == STALL and "selected" in signals:
             warnings.warn(
                 f"No image has passed the method's filter for {STALL} batches: it is not learning.",
                 stacklevel=2,

@@ -17,10 +17,17 @@ def _copied(value: Any) -> Any:
     return map_tensors(lambda tensor: tensor, value)
 
 
-def moved(snapshot: Any, device: torch.device) -> Any:
-    """The same on another device. Scalars stay, since optimizers count their steps on the CPU."""
+def moved(snapshot: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """The same for a network elsewhere. Scalars stay, since optimizers count their steps on the CPU."""
     copies: dict[int, Tensor] = {}
-    return map_tensors(lambda t: copies.setdefault(id(t), t.to(device) if t.ndim else t), snapshot)
+
+    def move(tensor: Tensor) -> Tensor:
+        if id(tensor) not in copies:
+            wanted = dtype if tensor.is_floating_point() else tensor.dtype
+            copies[id(tensor)] = tensor.to(device, wanted) if tensor.ndim else tensor
+        return copies[id(tensor)]
+
+    return map_tensors(move, snapshot)
 
 
 class State:

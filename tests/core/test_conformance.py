@@ -227,6 +227,16 @@ def test_state_dicts_and_deep_copies_go_on_exactly(method):
 
 
 @each_method
+def test_a_change_of_dtype_keeps_what_was_learned(method):
+    adapter, twin = adapt(method), adapt(method)
+    run(adapter, STREAM[:5])
+    run(twin, STREAM[:5])
+    outputs = run(adapter.double(), [images.double() for images in STREAM[5:]])
+    torch.testing.assert_close(outputs[:16].float(), twin(STREAM[5]), atol=0.01, rtol=0)
+    assert outputs.isfinite().all()
+
+
+@each_method
 def test_bfloat16_stays_close(method):
     exact, rounded = run(adapt(method), STREAM[:2]), run(adapt(method, precision="bfloat16"), STREAM[:2])
     assert rounded.dtype == torch.float32

@@ -301,6 +301,10 @@ def test_wrong_input_is_named_and_harmless(images, cause):
     assert torch.equal(run(adapter, STREAM), run(adapt("tent"), STREAM))
 
 
+def test_large_values_are_sound_where_all_images_have_them():
+    assert adapt("tent")(STREAM[0] * 30_000).isfinite().all()
+
+
 def test_a_model_that_takes_raw_pixels_can_say_so():
     assert adapt("tent", normalization=(0, 1 / 255))(STREAM[0].sigmoid() * 255).isfinite().all()
 

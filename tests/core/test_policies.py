@@ -13,7 +13,8 @@ from pytest import approx  # noqa: PT013
 
 from staysharp import resets
 from staysharp.errors import OptionError
-from staysharp.parts.policies import Recovery, label_flips
+from staysharp.parts.policies import Recovery
+from staysharp.parts.policies.abr import label_flips
 
 FAST = partial(torch.optim.SGD, lr=2.0)
 

@@ -1,6 +1,7 @@
 """Checking a batch, and keeping frames that carry no information away from the learning."""
 
 from dataclasses import dataclass
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,6 @@ from torch.nn import functional
 from staysharp.errors import InputError
 from staysharp.parts.base import Part, require_number, state
 from staysharp.parts.step import Normalization
-
-LARGEST_VALUE = 1e4
-"""No normalized pixel is this large; its square would swamp the statistics of the whole batch."""
 
 
 def as_batch(images: Any, device: torch.device) -> Tensor:
@@ -65,7 +63,7 @@ class Screen(Part):
         if self.tolerance is not None and images.ndim == 4:
             columns += self._novelty(images, self.tolerance)
         lows, highs, *novelty = torch.stack([column.float() for column in columns]).tolist()
-        sound = [low > -LARGEST_VALUE and high < LARGEST_VALUE for low, high in zip(lows, highs, strict=True)]
+        sound = _sound(lows, highs)
         _refuse_raw_pixels([(a, b) for a, b, ok in zip(lows, highs, sound, strict=True) if ok], normalization)
         if not novelty:
             return sound, sound
@@ -85,6 +83,13 @@ class Screen(Part):
         self.last = thumbnails[-1].clone()
         contrast = (thumbnails - thumbnails.mean(2, keepdim=True)).square().mean((1, 2))
         return [blank, change <= tolerance**2 * contrast]
+
+
+def _sound(lows: list[float], highs: list[float]) -> list[bool]:
+    """Which images are finite, and not so large beside the others that they would swamp the statistics."""
+    peaks = [max(-low, high) for low, high in zip(lows, highs, strict=True)]
+    typical = median_low([peak for peak in peaks if peak < 1e12] or [0])
+    return [peak < max(1e4, 100 * typical) for peak in peaks]
 
 
 def _refuse_raw_pixels(ranges: list[tuple[float, float]], normalization: Normalization | None) -> None:

@@ -35,7 +35,7 @@ class Blocks(Part):
     def __call__(self, step: Step) -> Tensor | None:
         """The block that this batch completes, if it does. That is `step.images` for a batch of `BLOCK`."""
         if not self.gathered:
-            self.gathered, self.block = True, self._gather(step.images)
+            self.gathered, self.block = True, self._gather(step.images.to(step.network.dtype))
             self.credit = min(self.credit + self.budget * len(step.images), MOST_CREDIT)
         return self.block
 

@@ -85,7 +85,7 @@ class Estimate(Statistics):
         return self.weights if self.active else source
 
     def view(self, step: Step, block: Tensor) -> Tensor:
-        return as_in_training(block.to(step.network.dtype), step.generator) if self.votes > 0 else block
+        return as_in_training(block, step.generator) if self.votes > 0 else block
 
     def add(self, weights: Tensor, moments: Moments) -> None:
         if self.active and self.moments is not None:
@@ -148,6 +148,8 @@ class Lessons(NonRedundant):
             lesson.run(weights=step.network.weights.source)
             return
         importance = self.weigh(lesson)
+        if ungated:  # then nothing but the selected images teaches
+            step.signals["selected"] = 0 if importance is None else importance.count_nonzero()
         if importance is not None or not ungated:
             lesson.importance = lesson.live.logits.new_zeros(BLOCK) if importance is None else importance
             yield lesson

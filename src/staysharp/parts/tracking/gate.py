@@ -127,7 +127,7 @@ class Gate(Readout):
         if abs(estimate.votes) >= ENOUGH_VOTES or not self.views or inputs.images.ndim != 4:
             return measured(estimate.view(step, inputs.images))
         plain = measured(inputs.images)
-        viewed = measured(as_in_training(inputs.images.to(step.network.dtype), step.generator))
+        viewed = measured(as_in_training(inputs.images, step.generator))
         lead = distance(plain) - distance(viewed)
         estimate.votes += lead + math.copysign(0.25, lead)  # the constant ends a tie after six reviews
         return viewed if estimate.votes > 0 else plain

@@ -21,7 +21,7 @@ DETAIL = 96
 
 def signatures(images: Tensor) -> Tensor:
     """Per image: its brightness, and the logarithms of its contrast, colour and detail at several scales."""
-    x = images.float() if images.ndim == 4 else images.float().reshape(len(images), 1, 1, -1)
+    x = images if images.ndim == 4 else images.reshape(len(images), 1, 1, -1)
     top, left = (max(0, (side - DETAIL) // 16 * 8) for side in x.shape[2:])
     x = x[:, :, top : top + DETAIL, left : left + DETAIL]
     grey = x.mean(1, keepdim=True)
