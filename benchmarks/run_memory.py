@@ -1,15 +1,18 @@
 """Peak memory of `staysharp run --state --report` as its input grows, with a model too small to hide anything.
 
+It counts anonymous memory on Linux, since the pages of PyTorch's libraries come and go with the file cache.
+
 Usage: python benchmarks/run_memory.py [--images 10000 100000] [--inputs folder tar npy stdin]
 """
 
 import argparse
 import io
-import os
+import re
 import subprocess
 import sys
 import tarfile
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -61,10 +64,14 @@ def peak_megabytes(folder: Path, kind: str) -> float:
     command += f"--device cpu --output {kind}.csv --state {kind}.state --report {kind}.html".split()
     with (folder / "list").open() as listing:
         process = subprocess.Popen(command, cwd=folder, stdin=listing, stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    peak = 0
+    while process.poll() is None:
+        found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+        peak = max(peak, int(found[1]) if found else 0)
+        time.sleep(0.02)
+    if process.returncode:
         sys.exit(f"The run on {kind} failed.")
-    return usage.ru_maxrss / 1024  # Linux counts kilobytes
+    return peak / 1024
 
 
 def main() -> None:

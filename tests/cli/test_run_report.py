@@ -46,9 +46,21 @@ def test_shifts_are_found_and_shown(run, method):
     assert thumbnails()[2][1] == "a.npy, frame 383"
     confidences = np.array(column("confidence"), float).reshape(12, 64).mean(1)
     assert traces()["This run"]["y"] == pytest.approx(100 * confidences, abs=0.01)
+    unchanged = np.diff([-1, *map(int, column("class_index"))]) == 0
+    assert traces()["Class unchanged"]["y"] == pytest.approx(
+        100 * unchanged.reshape(12, 64).mean(1), abs=0.01
+    )
     assert sum(traces()["Reset"]["customdata"]) == column("reset").count("1") == 2 * (method == "auto")
     assert method == "auto" or traces()["Updates so far"]["y"] == list(range(13))
     assert 64 < int(re.search(r"(\d+) compared images", page())[1]) < 128
+
+
+def test_a_shift_in_mid_block_is_shown_once(run):
+    np.save("a.npy", drifting(512, [340]))
+    run(f"--method source {REPORTING}", "a.npy")
+    shift, threshold = (np.array(traces()[name]["y"]) for name in ("Shift", "Threshold"))
+    assert (shift > threshold).sum() == 2
+    assert re.findall(r"After (\d+) frames", page()) == ["384"]
 
 
 def test_agreement_is_that_of_the_two_outputs(run):
@@ -90,9 +102,10 @@ def test_a_live_page_says_that_it_is_not_final(run):
 
 
 def test_history_is_bounded_and_keeps_totals_and_the_strongest_shifts():
-    record, row = history.History(), Row(Frame("a", pixels=torch.zeros(3, 4, 4).byte()), [Guess(0, 0.5)])
+    record, pixels = history.History(), torch.zeros(3, 4, 4).byte()
     for batch in range(2000):
-        signals = {"shift": float(batch), "shift_threshold": 1500.0} if batch % 5 == 0 else {}
+        signals = {"shift": float(batch * (batch % 5 == 0)), "shift_threshold": 1500.0}
+        row = Row(Frame("a", pixels=pixels, number=batch), [Guess(0, 0.5)])
         record.add(Answer([row] * 32, torch.zeros(1), StepReport(signals=signals)), measures_shift=True)
     total = history.merged(record.bins)
     assert history.MOST_BINS / 2 < len(record.bins) <= history.MOST_BINS

@@ -5,6 +5,7 @@ import hashlib
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import median
 from typing import Any
 
@@ -48,6 +49,7 @@ class History:
     shifts: list[dict[str, Any]] = field(default_factory=list)
     recent: list[dict[str, str]] = field(default_factory=list)
     """Thumbnails from the last three measurements of shift."""
+    last_class: int = -1
     waiting: list[list[float]] = field(default_factory=list)
     domain: list[list[float]] = field(default_factory=list)
     length: int = 0
@@ -57,6 +59,8 @@ class History:
         """`measures_shift` says whether the method does so itself. If not, it is measured here."""
         self.frames += len(answer.rows)
         latest, signals = _sums(answer), answer.step.signals
+        classes = [self.last_class, *(row.guesses[0].class_index for row in answer.rows if row.guesses)]
+        latest["unchanged"], self.last_class = sum(a == b for a, b in pairwise(classes)), classes[-1]
         if answer.images is not None:
             frames = [row.frame for row in answer.rows if row.frame.pixels is not None]
             fresh = sorted(set(range(len(frames))) - set(answer.step.skipped))
@@ -78,7 +82,9 @@ class History:
     def _note(self, peak: Bin, frame: Frame) -> int:
         """Keep the thumbnails if this is a shift, and return 1 if so."""
         self.recent = [*self.recent[-2:], _thumbnail(frame)]
-        if peak["shift"] <= peak["threshold"]:
+        # A shift in mid-block shows in that block and in the next.
+        echo = self.shifts and self.shifts[-1]["thumbnails"][-1] == self.recent[-2]
+        if echo or peak["shift"] <= peak["threshold"]:
             return 0
         self.shifts.append(peak | {"thumbnails": self.recent})
         if len(self.shifts) > MOST_SHIFTS:

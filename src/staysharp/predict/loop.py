@@ -56,9 +56,9 @@ class Predictor:
         step = self.adapter.last_step
         marked = None if not step.reset else 0 if step.reset_before else len(readable) - 1
         for place, (index, top) in enumerate(zip(readable, guesses, strict=True)):
-            error = "" if top else "the model's output is not finite"
+            cause = "" if top else "the model's output is not finite"
             rows[index] = Row(
-                batch[index], top, place == marked, error, next(iter(frozen.get(place, ())), None)
+                batch[index], top, place == marked, cause, next(iter(frozen.get(place, ())), None)
             )
         return Answer(rows, images, step)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from staysharp.atomic import replacing
 from staysharp.pages import plots, shell
@@ -15,6 +15,27 @@ from staysharp.predict.history import SAMPLE, Bin, History, merged
 
 BLUE, ORANGE = "#0072b2", "#e69f00"
 STEADY, FEWEST_POINTS = 32, 12  # a share of fewer samples is mostly noise, but a short run needs a line too
+
+
+class _Kind(NamedTuple):
+    name: str
+    part: str
+    whole: str
+    colour: str
+    meaning: str
+
+
+_KINDS = (
+    _Kind("Adapted", "adapted", "gated", BLUE, "not left to the frozen model"),
+    _Kind("Skipped", "skipped", "frames", ORANGE, "blank or repeated, so predicted but not learned from"),
+    _Kind(
+        "Class unchanged",
+        "unchanged",
+        "images",
+        RED,
+        "given the class of the image before. Near 100% on varied images, the model has collapsed",
+    ),
+)
 
 
 def write_report(
@@ -80,16 +101,12 @@ def _plots(history: History) -> Iterator[str]:
         [plots.line(ends, updates) | _look("Updates so far", BLUE), marks], "Updates", rangemode="nonnegative"
     )
 
-    shares = [_share(bins, "adapted", "gated") | _look("Adapted", BLUE)] if "gated" in total else []
-    shares += [_share(bins, "skipped", "frames") | _look("Skipped", ORANGE)] if total["skipped"] else []
-    if shares:
-        yield shell.heading(
-            "Images",
-            "Adapted: predicted by the adapted model, since the frozen one stays until a shift warrants a change. "
-            * ("gated" in total)
-            + "Skipped: blank or repeated, so predicted but not learned from." * bool(total["skipped"]),
-        )
-        yield plot(shares, "Percent", **percent)
+    kinds = [
+        kind for kind in _KINDS if total.get(kind.whole) and (kind.part != "skipped" or total["skipped"])
+    ]
+    yield shell.heading("Images", " ".join(f"{kind.name}: {kind.meaning}." for kind in kinds))
+    shares = [_share(bins, kind.part, kind.whole) | _look(kind.name, kind.colour) for kind in kinds]
+    yield plot(shares, "Percent", **percent)
 
 
 def _shifts(history: History) -> Iterator[str]:

@@ -5,7 +5,7 @@ import re
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
@@ -57,23 +57,25 @@ class Shard:
     def samples(self, count: int) -> Iterator[dict[str, bytes]]:
         """Each sample's three members, by their suffix."""
         found = 0
-        for number, members in groupby(self._members(), key=lambda member: member[0]):
-            sample = {suffix: content for _, suffix, content in members}
-            if number != found or len(sample) != 3:
-                break
-            yield sample
-            found += 1
+        sample: dict[str, bytes] = {}
+        try:
+            for number, suffix, content in self._members():
+                if number != found:
+                    break
+                sample[suffix] = content
+                if len(sample) == 3:
+                    yield sample
+                    found, sample = found + 1, {}
+        except ArchiveError as error:
+            raise self.damaged(f"sample_{found}: {error}") from error
         if found != count:
             raise self.damaged(f"sample_{found} of its {count} is missing or incomplete.")
 
     def _members(self) -> Iterator[tuple[int, str, bytes]]:
         with self.open() as file:
-            try:
-                for member in tar_members(file, _LARGEST_MEMBER):
-                    if match := _MEMBER.fullmatch(member.name):
-                        yield int(match[1]), match[2], member.read()
-            except ArchiveError as error:
-                raise self.damaged(error) from error
+            for member in tar_members(file, _LARGEST_MEMBER):
+                if match := _MEMBER.fullmatch(member.name):
+                    yield int(match[1]), match[2], member.read()
 
 
 class Shards:
