@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import nn
 
@@ -26,6 +27,7 @@ INPUTS = {"folder": "folder", "tar": "images.tar", "npy": "images.npy", "stdin":
 
 
 def tiny() -> Classifier:
+    torch.manual_seed(0)
     layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(144, 10)
     return Classifier(nn.Sequential(*layers), Preprocessing((8, 8)))
 
