@@ -62,7 +62,7 @@ noise() {
 photos() {
     staysharp bench --preset abr-table1 --output "$output/photos" --data "$data/imagenet" \
         --model timm:resnet18.tv_in1k "${short[@]}" --corruptions gaussian_noise,defocus_blur,fog --seeds 0 \
-        --images-per-domain 512 --method source,bn,tent+dss,eta+abr,roid
+        --images-per-domain 384 --method source,bn,tent+dss,eta+abr,roid
 }
 
 for experiment in ${@:-long timing methods teachers oracle signal noise photos}; do

@@ -7,7 +7,9 @@ from staysharp.cli import app
 
 def test_the_demo_shows_a_gain_a_collapse_and_a_rescue():
     result = CliRunner().invoke(app, ["demo"])
-    rows = [[float(figure) for figure in re.findall(r"([\d.]+)%", line)] for line in result.output.splitlines()]
+    rows = [
+        [float(figure) for figure in re.findall(r"([\d.]+)%", line)] for line in result.output.splitlines()
+    ]
     frozen, unreset, reset = (row for row in rows if len(row) == 3)
     assert result.exit_code == 0
     assert unreset[0] > frozen[0] + 10

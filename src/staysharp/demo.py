@@ -10,9 +10,9 @@ from torch.nn import functional
 from staysharp.errors import import_extra
 from staysharp.factory import adapt
 
-BATCH_SIZE, BATCHES_PER_SHIFT, LAPS = 64, 30, 5
-LEARNING_RATE = 0.1
-"""A hundred times the default, so that a collapse that takes hours of video shows in seconds."""
+BATCH_SIZE, BATCHES_PER_SHIFT, LAPS = 64, 30, 6
+LEARNING_RATE = 0.15
+"""150 times the default, so that a collapse that takes hours of video shows in seconds."""
 
 SHIFTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "dim light": lambda x, noise: 0.25 * x + 0.05 * noise,

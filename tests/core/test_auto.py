@@ -132,3 +132,10 @@ def test_on_cifar_it_beats_batch_statistics_and_survives_sorting(shared):
     assert score("auto", noisy) > score("bn", noisy) + 4
     assert score("auto", noisy, labels.argsort()) > score("source", noisy) + 15
     assert score("auto", clean, labels.argsort()) >= score("source", clean) - 0.5
+
+
+@pytest.mark.parametrize("offset", [8, 44])
+def test_a_shift_of_scale_in_the_middle_of_a_block_does_not_collapse_it(digits, offset):
+    (noisy, _), (clean, labels) = visit(digits, "sensor noise", 6), visit(digits, None, 6, seed=1)
+    outputs = run(staysharp.adapt(digits[0]), torch.cat([noisy[offset:], 0.06 * clean]).split(64))
+    assert (outputs[-192:].argmax(1) == labels[-192:]).float().mean() > 0.9

@@ -192,6 +192,9 @@ class Network:
         if convolutions and probe.images.ndim == 4:
             self._channels_last = True
             self._channels_last = same_output()
+        for layer in self._working.modules():
+            if isinstance(layer, nn.GroupNorm):
+                layer.register_forward_pre_hook(_default_layout_if_first)
         if self._channels_last and self._frozen_convolutions:
             self._convert(convolutions, memory_format=torch.channels_last)
         if anatomy.convolutions:
@@ -232,3 +235,8 @@ class Network:
         self._features = x if x.ndim <= 2 else channels_first.flatten(2).mean(2)
         with torch.autocast(self.device.type, enabled=False) if self._bfloat16 else nullcontext():
             return forward(x)
+
+
+def _default_layout_if_first(_layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """PyTorch 2.9 crashes in the backward pass of a channels-last GroupNorm whose input needs no gradient."""
+    return tuple(x if x.requires_grad else x.contiguous() for x in inputs)

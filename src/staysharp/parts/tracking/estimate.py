@@ -21,6 +21,8 @@ HORIZON = 4 * BLOCK
 """About how many measured images the estimate describes."""
 SKEW, GROSS_SKEW = 0.04, 0.25
 """Classes are skewed if two images agree in class this much more often than they would in a fair mix."""
+OUTDATED = 0.25
+"""The squared log ratio of variances beyond which old and new statistics must not be averaged."""
 LESSON_COST, MEASURING_COST, LONGEST_GAP = 2.6, 1.2, 24 * BLOCK
 
 
@@ -75,7 +77,10 @@ class Estimate(Statistics):
         result = step.network.run(
             inputs, weights, batch_share=self._shares(step.network), moments_have_graph=True
         )
-        self.add(weights.detach(), Moments(*(values.detach() for values in result.moments)))
+        moments = Moments(*(values.detach() for values in result.moments))
+        if self.outdated(moments, step.network):
+            self.drop()
+        self.add(weights.detach(), moments)
         return result
 
     def settled(self) -> Moments | None:
@@ -93,6 +98,13 @@ class Estimate(Statistics):
             weights = self.weights.lerp(weights, share)
             moments = Moments(*(old.lerp(new, share) for old, new in zip(self.moments, moments, strict=True)))
         self.weights, self.moments, self.count = weights, moments, (self.count + BLOCK).clamp(max=HORIZON)
+
+    def outdated(self, moments: Moments, network: Network) -> bool:
+        """Whether the first layer's input, which no learned weight affects, has changed much in scale."""
+        if self.moments is None or not network.norms.layers:
+            return False
+        new, old = (each.variance[: network.norms.sizes[0]] + 1e-5 for each in (moments, self.moments))
+        return float((new / old).log().square().mean()) > OUTDATED
 
     def drop(self) -> None:
         self.count = torch.zeros_like(self.count)

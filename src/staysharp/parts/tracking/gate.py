@@ -67,26 +67,26 @@ class Gate(Readout):
     def predict(self, step: Step) -> Prediction:
         blocks, estimate = self.lessons.blocks, self.lessons.estimate
         block, seen = blocks(step), None
-        if block is not None and step.network.norms.layers and blocks.age >= self.due:
-            seen = self._review(step, block)
+        if block is not None and step.network.norms.layers:
+            # Skewed predictions from a full estimate mean that the classes have changed, or that it has failed.
+            suspect = estimate.active and not estimate.shallow and self.lessons.skewed(self.lessons.recent)
+            if blocks.age >= self.due or suspect:
+                seen = self._review(step, block, suspect)
         if seen is None or block is not step.images:
             seen = step.run(weights=estimate.deployed(step.student.weights, step.network.weights.source))
         self.lessons.note(seen.probabilities)
         step.signals["adapted"] = float(estimate.active)
         recent, fair = self.lessons.recent, self.lessons.fair
-        if (
-            recent is None
-            or fair is None
-            or not (self.prior and estimate.active and self.lessons.skewed(recent))
-        ):
+        if not (self.prior and estimate.active and estimate.shallow and self.lessons.skewed(recent)):
             return Prediction(seen, seen.logits, seen.probabilities)
+        assert recent is not None and fair is not None  # noqa: PT018
         smoothing = max(1 / step.classes, 2 / BLOCK)
         scores = (
             seen.logits + PRIOR_STRENGTH * ((recent.mean(0) + smoothing) / (fair.mean(0) + smoothing)).log()
         )
         return Prediction(seen, scores, scores.softmax(1))
 
-    def _review(self, step: Step, block: Tensor) -> Pass | None:
+    def _review(self, step: Step, block: Tensor, suspect: bool) -> Pass | None:
         """Decide, and return the pass on the block that can serve as its prediction, if there is one."""
         network, blocks, estimate = step.network, self.lessons.blocks, self.lessons.estimate
         inputs = step.inputs.showing(block)
@@ -103,7 +103,8 @@ class Gate(Readout):
         settled = shift < LEAST_SHIFT or (verdict.adapt and not verdict.shallow)
         least = 1 if verdict.adapt is None else 32 * BLOCK if settled else 6 * BLOCK
         self.due = blocks.age + min(max(least, blocks.age), LONGEST_GAP)
-        if verdict.adapt is not False and estimate.count >= BLOCK / 2 and estimate.shallow == verdict.shallow:
+        usable = estimate.count >= BLOCK / 2 and estimate.shallow == verdict.shallow and not suspect
+        if verdict.adapt is not False and usable and not estimate.outdated(measured.moments, network):
             return None  # what has been learned stands
         estimate.drop()
         step.student.weights = network.weights.source
