@@ -3,12 +3,14 @@
     python benchmarks/speed.py PHOTOS --model timm:resnet50.tv_in1k --cases plain:tent,tent,plain:source,auto
 
 A case is a method, or `METHOD+RESET`. `plain:source` and `plain:tent` are eager float32 PyTorch in the default
-layout and allocator; `allocator:` gives those loops `tune_process()`. Every batch holds distinct noisy images.
+layout and allocator; `allocator:` gives those loops `tune_process()`. `huge:METHOD` starts the adapter with
+PyTorch's huge pages in place of that. Every batch holds distinct noisy images.
 Run it on a quiet machine; with `--device cuda`, memory is the GPU's.
 """
 
 import argparse
 import json
+import os
 import resource
 import statistics
 import subprocess
@@ -74,7 +76,7 @@ def measure(arguments):
     )
     step = (
         plain_loop(model, name)
-        if baseline
+        if baseline in ("plain", "allocator")
         else staysharp.adapt(model, method, reset=reset or None, source_data=source)
     )
     seconds = []
@@ -127,7 +129,9 @@ def main():
     print(f"{'':18}{'images/s':>9}{'ratio':>7}{'added MB':>10}{'ratio':>7}{'median ms':>11}{'p99 ms':>9}")
     first = None
     for case in arguments.cases.split(","):
-        result = json.loads(subprocess.check_output([sys.executable, *sys.argv, "--case", case]))
+        huge = {"THP_MEM_ALLOC_ENABLE": "1"} if case.startswith("huge:") else {}
+        command = [sys.executable, *sys.argv, "--case", case]
+        result = json.loads(subprocess.check_output(command, env=os.environ | huge))
         first = first or result
         print(
             f"{case:18}{result['speed']:9.1f}{result['speed'] / first['speed']:7.2f}{result['memory']:10.0f}"

@@ -211,6 +211,16 @@ def test_features_are_the_classifiers_input_even_with_a_later_head():
     torch.testing.assert_close(adapter.last_step.mean_features, model.features(STREAM[0]).mean(0))
 
 
+def test_a_masked_class_does_not_stop_the_learning():
+    class Masked(Net):
+        def forward(self, images):
+            return super().forward(images).index_fill(1, torch.tensor([0]), -torch.inf)
+
+    adapter = adapt("tent", make(Masked))
+    assert not run(adapter, STREAM).softmax(1)[:, 0].any()
+    assert adapter.last_step.updated
+
+
 def test_probabilities_come_back_as_probabilities():
     outputs = run(adapt("tent", nn.Sequential(make(), nn.Softmax(1))), STREAM)
     torch.testing.assert_close(outputs, run(adapt("tent"), STREAM).softmax(1), atol=1e-4, rtol=0)

@@ -113,14 +113,15 @@ class Network:
         fixed = not weights.requires_grad and not any(self.norms.current.batch_shares)
         self._folding.begin(weights, moments, active=fixed)
         size = len(inputs)
-        if fixed and self._chunks:
+        if fixed and self._chunks and not (inputs.args or inputs.kwargs):  # which may change what is returned
             size = max(1, int(CHUNK / (self.anatomy.growth * inputs.images[0].numel())))
         with self._context(weights):
             pieces = [self._call(inputs[at : at + size]) for at in range(0, len(inputs), size)]
         if not self._folding.held():
             return self.run(inputs, weights, moments, batch_share)
         output, features = pieces[0] if len(pieces) == 1 else map_tensors(lambda *t: torch.cat(t), *pieces)
-        logits = logits_of(output).to(self.dtype)
+        # A class that the model masks with −∞ would make every entropy NaN.
+        logits = logits_of(output).to(self.dtype).nan_to_num(torch.nan, torch.inf, -1e4)
         if self.anatomy.gives_probabilities:
             logits = logits.clamp(min=1e-30).log()
         return Pass(output, logits, features.to(self.dtype), self.norms.used(moments))
@@ -196,7 +197,9 @@ class Network:
             if isinstance(layer, nn.GroupNorm):
                 layer.register_forward_pre_hook(_default_layout_if_first)
         if self._channels_last and self._frozen_convolutions:
-            self._convert(convolutions, memory_format=torch.channels_last)
+            for weight in (c._parameters.get("weight") for c in convolutions):
+                if weight is not None:
+                    weight.data = weight.data.to(memory_format=torch.channels_last)
         if anatomy.convolutions:
             self._folding = Folding(self.norms, dict(anatomy.convolutions))
             if not same_output():
@@ -205,13 +208,6 @@ class Network:
         if self._frozen_convolutions:
             lean.forget_inputs(self._working)
         self._bfloat16 = self._wants_bfloat16
-
-    @staticmethod
-    def _convert(layers: Sequence[nn.Module], **how: Any) -> None:
-        for layer in layers:
-            weight = layer._parameters.get("weight")
-            if weight is not None:
-                weight.data = weight.data.to(**how)
 
     def _context(self, weights: Tensor) -> AbstractContextManager[Any]:
         if not weights.requires_grad:
@@ -225,8 +221,7 @@ class Network:
         with torch.autocast(self.device.type, torch.bfloat16) if self._bfloat16 else nullcontext():
             output = self._working(images, *inputs.args, **inputs.kwargs)
         features, self._features = self._features, None
-        usable = features is not None and len(features) == len(images)
-        return output, features if features is not None and usable else logits_of(output)
+        return output, features if features is not None and len(features) == len(images) else logits_of(output)
 
     def _classify(self, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
         """Note the features, and compute the logits in full precision: rounding them flips labels."""
@@ -239,4 +234,4 @@ class Network:
 
 def _default_layout_if_first(_layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """PyTorch 2.9 crashes in the backward pass of a channels-last GroupNorm whose input needs no gradient."""
-    return tuple(x if x.requires_grad else x.contiguous() for x in inputs)
+    return tuple(x.contiguous() if torch.is_grad_enabled() and not x.requires_grad else x for x in inputs)
