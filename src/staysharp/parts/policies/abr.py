@@ -29,7 +29,6 @@ class ABR(Policy):
     The paper does not say how far apart the two models are. One update flips next to no labels, so with
     `interval=1`, the rule as printed, the signal is noise and fires every few batches. By default the models
     are 25 batches apart, time counts comparisons, and LF_raw is the mean term over the last `probes` batches.
-    β is then 2e-3 rather than the paper's 2e-6, so that the jitter of a settled model does not count as a rise.
     c_{t−1} is the earlier model's probability for the newly predicted class.
 
     Wang et al., "Adaptive and Balanced Re-initialization for Long-timescale Continual Test-time Domain
@@ -39,7 +38,7 @@ class ABR(Policy):
     interval: int = 25
     probes: int = 4
     alpha: float = 0.5
-    beta: float | None = None
+    beta: float = 2e-6
     restore: str | float = field(default="shrink", kw_only=True)
     rules = ("shrink", "source")
     earlier: Tensor | None = state()
@@ -54,8 +53,7 @@ class ABR(Policy):
         require_number("interval", self.interval, 1, whole=True)
         require_number("probes", self.probes, 1, whole=True)
         require_number("alpha", self.alpha, 0, 1)
-        if self.beta is not None:
-            require_number("beta", self.beta)
+        require_number("beta", self.beta)
 
     def after(self, step: Step) -> bool:
         if self.earlier is None:
@@ -77,8 +75,7 @@ class ABR(Policy):
         self.smoothed, self.since_minimum = smoothed, self.since_minimum + 1
         if self.minimum is None or smoothed <= self.minimum:
             self.minimum, self.since_minimum = smoothed, 0
-        beta = (2e-6 if self.interval == 1 else 2e-3) if self.beta is None else self.beta
-        threshold = self.minimum + beta * math.sqrt(self.since_minimum)
+        threshold = self.minimum + self.beta * math.sqrt(self.since_minimum)
         signals.update(label_flip=smoothed, label_flip_threshold=threshold)
         return smoothed > threshold
 
