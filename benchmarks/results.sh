@@ -59,12 +59,17 @@ noise() {
     with_source cifar10 noise dss-table3 --images-per-domain 2000 --method "$light,$heavy"
 }
 
+speed() {
+    with_source cifar10 speed dss-figure3 --corruptions gaussian_noise --images-per-domain 640 \
+        --method "$light,$heavy,tent+dss,aad+dss,eata+dss"
+}
+
 photos() {
     staysharp bench --preset abr-table1 --output "$output/photos" --data "$data/imagenet" \
         --model timm:resnet18.tv_in1k "${short[@]}" --corruptions gaussian_noise,defocus_blur,fog --seeds 0 \
         --images-per-domain 384 --method source,bn,tent+dss,eta+abr,roid
 }
 
-for experiment in ${@:-long timing methods teachers oracle signal noise photos}; do
+for experiment in ${@:-long timing methods teachers oracle signal noise speed photos}; do
     $experiment
 done

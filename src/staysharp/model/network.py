@@ -221,7 +221,9 @@ class Network:
         with torch.autocast(self.device.type, torch.bfloat16) if self._bfloat16 else nullcontext():
             output = self._working(images, *inputs.args, **inputs.kwargs)
         features, self._features = self._features, None
-        return output, features if features is not None and len(features) == len(images) else logits_of(output)
+        return output, features if features is not None and len(features) == len(images) else logits_of(
+            output
+        )
 
     def _classify(self, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
         """Note the features, and compute the logits in full precision: rounding them flips labels."""
