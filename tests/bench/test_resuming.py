@@ -132,7 +132,8 @@ def test_a_lost_ray_workers_job_resumes_from_its_checkpoint(bench):
     arguments = bench.arguments(f"{LONG} --checkpoint-seconds 0.001 --workers 1")
     command = [sys.executable, "-m", "staysharp", *arguments]
 
-    with subprocess.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"}) as driver:
+    settings = {"OMP_NUM_THREADS": "1", "RAY_worker_niceness": "0"}  # at its usual 15, other tests starve it
+    with subprocess.Popen(command, env=os.environ | settings) as driver:
 
         def alive():
             return driver.poll() is None

@@ -287,3 +287,11 @@ def test_any_history_equals_the_unbroken_run(method, reset, events):
             images = images[:1] if event == "one" else images
             assert torch.equal(adapter(images), twin(images))
     assert all(tensor.isfinite().all() for tensor in adapter.state_dict().values())
+
+
+@each_method
+def test_kept_outputs_hold_nothing_but_themselves(method):
+    adapter = adapt(method)
+    for output in [adapter(images) for images in STREAM[:5]]:
+        assert output.grad_fn is None
+        assert output.untyped_storage().nbytes() == output.nbytes

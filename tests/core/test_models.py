@@ -366,3 +366,19 @@ def test_layers_below_the_first_norm_layer_get_no_backward_pass():
         )
     adapt("tent", model)(STREAM[0])
     assert needs_gradient == {"conv1": False, "conv2": True}
+
+
+@pytest.mark.parametrize("method", staysharp.METHODS)
+@pytest.mark.parametrize("name", ["with activation", "group norm", "transformer", "hugging face", "Viewed"])
+def test_every_method_takes_every_kind_of_model(method, name):
+    model = make(MODELS[name])
+    if method == "bn" and name in ("group norm", "transformer"):
+        with pytest.raises(ModelError, match="no BatchNorm"):
+            adapt(method, model)
+        return
+    adapter, expected = adapt(method, model), model(STREAM[0])
+    for images in batches(5):
+        output = adapter(images)
+    assert type(output) is type(expected)
+    assert logits_of(output).isfinite().all()
+    assert logits_of(adapter.export()(STREAM[0])).shape == logits_of(expected).shape

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -78,3 +79,24 @@ def test_importing_loads_nothing_heavy():
     heavy = "torchvision", "timm", "transformers", "ray", "plotly", "sklearn", "PIL", "typer"
     code = f"import staysharp, sys; staysharp.adapt; print([m for m in {heavy} if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def fixed_model():
+    """The same bits on any machine, so that its fingerprint matches a stored one."""
+    model = make()
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point():
+            pattern = (torch.arange(tensor.numel()) ** 2 % 23).view(tensor.shape)
+            tensor.copy_((pattern + 8) / 32 if tensor.ndim == 1 else (pattern - 8) / 8)
+    return model
+
+
+@pytest.mark.parametrize("method", ["abr", "auto"])
+def test_version_1_files_open_whole(method):
+    """Each was saved after `batches(9)`. Never write them again: a new version adds files of its own."""
+    adapter, replayed = (adapt(method, fixed_model()) for _ in range(2))
+    adapter.load(Path(__file__).with_name("stored") / f"v1-{method}.safetensors")
+    run(replayed, batches(9))
+    probe = batches(3, seed=1)
+    assert (adapter.predict(probe[0]) - fixed_model()(probe[0])).abs().max() > 1
+    torch.testing.assert_close(run(adapter, probe), run(replayed, probe), atol=0.3, rtol=0.05)

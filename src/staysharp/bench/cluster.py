@@ -20,7 +20,7 @@ class RayPool:
     """Each attempt is a Ray task. Ray reruns one whose worker is lost, and it finds its checkpoint."""
 
     def __init__(self, ray: ModuleType, cpus: int, gpus: float) -> None:
-        self._ray, self._cpus, self._gpus = ray, cpus, gpus
+        self._ray, self._cpus = ray, cpus
         self._remote = ray.remote(num_cpus=cpus, max_retries=RETRIES)(_work)
         # PyTorch keeps a GPU's memory until its process ends, so such a worker serves one job.
         self._remote_gpu = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=RETRIES, max_calls=1)(_work)

@@ -6,7 +6,6 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from statistics import median
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from staysharp.parts.tracking.blocks import BLOCK
-from staysharp.parts.tracking.recall import LEAST_DISTANCE, Recall, distances, signatures, spread
+from staysharp.parts.tracking.recall import follow, signatures, spread
 from staysharp.predict.frames import Frame
 from staysharp.predict.loop import Answer
 
@@ -100,13 +99,9 @@ class History:
         if not self.domain:
             self.domain, self.length = now.tolist(), 1
             return {}
-        domain = torch.tensor(self.domain)
-        shift = float(distances(now, domain[None]))
-        threshold = max(LEAST_DISTANCE, Recall.k * median(self.distances or [0]))
-        self.distances = [*self.distances[-9:], shift]
-        self.length = 1 if shift > threshold else self.length + 1
-        self.domain = domain.lerp(now, 1 / self.length).tolist()
-        return {"shift": shift, "shift_threshold": threshold}
+        seen = follow(torch.tensor(self.domain), self.length, self.distances, now)
+        self.domain, self.length, self.distances = seen.domain.tolist(), seen.length, seen.history
+        return {"shift": seen.distance, "shift_threshold": seen.threshold}
 
 
 def _sums(answer: Answer) -> Bin:

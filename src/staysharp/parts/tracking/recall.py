@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,6 +48,26 @@ def distances(one: Tensor, others: Tensor) -> Tensor:
     return (difference * torch.linalg.solve(covariance, difference[:, :, None])[:, :, 0]).sum(1)
 
 
+class Followed(NamedTuple):
+    distance: float
+    threshold: float
+    shifted: bool
+    domain: Tensor
+    length: int
+    history: list[float]
+
+
+def follow(domain: Tensor, length: int, history: list[float], now: Tensor, k: float = 3.0) -> Followed:
+    """Compare a block's spread with that of the `length` before it, and then join it to them or start anew."""
+    distance = float(distances(now, domain[None]))
+    threshold = max(LEAST_DISTANCE, k * median(history or [0]))
+    shifted = distance > threshold
+    length = 1 if shifted else length + 1
+    return Followed(
+        distance, threshold, shifted, domain.lerp(now, 1 / length), length, [*history[-9:], distance]
+    )
+
+
 @dataclass(eq=False)
 class Recall(Policy):
     """Reset on a shift, the more fully the larger it is; or return to the state of a domain seen before.
@@ -80,18 +100,12 @@ class Recall(Policy):
         if self.domain is None:
             self.domain = now
             return False
-        distance = step.signals["shift"] = float(distances(now, self.domain[None]))
-        threshold = step.signals["shift_threshold"] = max(
-            LEAST_DISTANCE, self.k * median(self.history or [0])
-        )
-        self.history = [*self.history[-9:], distance]
-        if distance <= threshold:
-            self.length += 1
-            self.domain = self.domain.lerp(now, 1 / self.length)
-            return False
-        self._remember(step)
-        self.domain = now
-        return True
+        seen = follow(self.domain, self.length, self.history, now, self.k)
+        step.signals.update(shift=seen.distance, shift_threshold=seen.threshold)
+        if seen.shifted:
+            self._remember(step)
+        self.domain, self.length, self.history = seen.domain, seen.length, seen.history
+        return seen.shifted
 
     def source_share(self, step: Step) -> float | Tensor:
         distance = float(step.signals["shift"])
