@@ -19,12 +19,11 @@ clean() {
 continual() { both --method source,auto; }
 sorted() { both --stream correlated --method auto; }
 rival() { on cifar10 --method eta; }
-small() { on cifar10 --method auto --corruptions shot_noise,motion_blur,fog --batch-size 1,4,64; }
 photos() {
     staysharp bench --output "$output/auto-photos" --data "$data/imagenet" --model timm:resnet18.tv_in1k \
         --stream clean --images-per-domain 768 --option sort=false,true --method source,auto
 }
 
-for experiment in ${@:-clean continual sorted rival small photos}; do
+for experiment in ${@:-clean continual sorted rival photos}; do
     $experiment
 done

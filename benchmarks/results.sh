@@ -44,6 +44,7 @@ teachers() {
     local options=(--images-per-domain 192 --method bn,tent+dss,eata+dss,aad+dss,sata,$heavy --option aad.lr=1e-4)
     with_source cifar10 teachers dss-table2 "${options[@]}" --seeds 0
     with_source cifar100 teachers dss-table2 "${options[@]}" --seeds 0
+    with_source cifar10 close dss-table2 --images-per-domain 192 --method tent+dss,sata --seeds 1,2
 }
 
 oracle() {
