@@ -13,6 +13,7 @@ from torch import Tensor
 
 from staysharp.model.network import Inputs, Network, Pass
 from staysharp.parts.base import Part, state
+from staysharp.sizes import is_imagenet_size
 
 if TYPE_CHECKING:
     from staysharp.parts.statistics import Statistics
@@ -73,7 +74,7 @@ class Step:
     def small(self) -> bool:
         """Whether the task is like CIFAR rather than ImageNet, which decides published defaults."""
         if self.student.small is None:
-            self.student.small = max(self.images.shape[2:], default=0) <= 64 and self.classes <= 200
+            self.student.small = not is_imagenet_size(self.images.shape[2:]) and self.classes <= 200
         return self.student.small
 
     @cached_property

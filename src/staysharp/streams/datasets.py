@@ -15,6 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from staysharp.errors import InputError
+from staysharp.sizes import is_imagenet_size
 from staysharp.streams.corruptions import corrupt, jpeg_round_trip
 from staysharp.streams.folders import find_images
 from staysharp.streams.images import read_image
@@ -85,11 +86,6 @@ class Corrupted:
 
     def load(self, indices: Integers, random: np.random.Generator) -> Tensor:
         return degrade(self.clean.load(indices).to(self.device), self.steps, random)
-
-
-def is_imagenet_size(size: Sequence[int]) -> bool:
-    """Whether ImageNet's conventions apply to images of this height and width, rather than CIFAR's."""
-    return max(size) > 64
 
 
 def decode(sources: Iterable[Path | BinaryIO], preprocessing: Preprocessing) -> Tensor:

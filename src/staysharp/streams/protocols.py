@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from staysharp.errors import InputError, OptionError
+from staysharp.sizes import is_imagenet_size
 from staysharp.streams import orders
-from staysharp.streams.datasets import ImageSet, Integers, is_imagenet_size
+from staysharp.streams.datasets import ImageSet, Integers
 from staysharp.streams.request import Request
 from staysharp.streams.sources import Source
 from staysharp.streams.stream import Chunk, Stream, chunk_size, seeded

@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from staysharp.errors import InputError
+from staysharp.sizes import is_imagenet_size
 from staysharp.streams.calibration import Calibration
 from staysharp.streams.corruptions import STANDARD
-from staysharp.streams.datasets import Arrays, Files, Integers, degrade, is_imagenet_size
+from staysharp.streams.datasets import Arrays, Files, Integers, degrade
 from staysharp.streams.request import CCC_IMAGES, DIFFICULTIES, Request
 from staysharp.streams.sources import Source
 from staysharp.streams.stream import Chunk, Stream, chunk_size, seeded

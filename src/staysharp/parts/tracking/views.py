@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from staysharp.sizes import is_imagenet_size
+
 
 def as_in_training(images: Tensor, generator: torch.Generator) -> Tensor:
     """Padded and cropped at random up to 64 pixels a side, else a random resized crop."""
-    return (_pad_and_crop if max(images.shape[2:]) <= 64 else _resized_crop)(images, generator)
+    return (_resized_crop if is_imagenet_size(images.shape[2:]) else _pad_and_crop)(images, generator)
 
 
 def _pad_and_crop(images: Tensor, generator: torch.Generator) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from staysharp.errors import InputError, OptionError, look_up
+from staysharp.sizes import is_imagenet_size
 from staysharp.streams.corruptions import blur, digital, noise, weather
 from staysharp.streams.corruptions.constants import TABLES, at_severity
 from staysharp.streams.corruptions.digital import jpeg_round_trip
@@ -48,7 +49,6 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 STANDARD = tuple(_FUNCTIONS)[:15]
 EXTRA = tuple(_FUNCTIONS)[15:]
 
-_LARGEST_CIFAR_SIDE = 64
 _CPU_CHUNK_VALUES = 8 * 3 * 224 * 224  # keeps the intermediate tensors in the processor's cache
 
 
@@ -78,7 +78,7 @@ def corrupt(
         )
     if not 0 <= severity <= 5:
         raise OptionError(f"The severity must be from 0 to 5, not {severity}.")
-    by_size = "cifar" if max(images.shape[2:]) <= _LARGEST_CIFAR_SIDE else "imagenet"
+    by_size = "imagenet" if is_imagenet_size(images.shape[2:]) else "cifar"
     table = look_up("set of corruption constants", constants or by_size, TABLES)
     if severity == 0 or images.numel() == 0:
         return images
