@@ -13,8 +13,11 @@ Snapshot = dict[str, Any]
 
 
 def _copied(value: Any) -> Any:
-    """New containers around the same tensors, which are never changed in place."""
-    return map_tensors(lambda tensor: tensor, value)
+    """New containers around the same tensors, which are never changed in place. Every call pays for this."""
+    kind = type(value)
+    if kind is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return kind(map(_copied, value)) if kind is list or kind is tuple else value
 
 
 def moved(snapshot: Any, device: torch.device, dtype: torch.dtype) -> Any:

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from staysharp.atomic import replacing
 from staysharp.errors import StateError
+from staysharp.migrations import MIGRATIONS
 from staysharp.model.norms import Moments
 
-FORMAT, VERSION = "staysharp-state", 1
+FORMAT, VERSION = "staysharp-state", 2
 LAYOUT = "layout"
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "Moments": Moments._make}
 
@@ -57,7 +58,10 @@ def unflatten(tensors: Mapping[str, Tensor]) -> Any:
 
     layout = json.loads(own[LAYOUT].cpu().numpy().tobytes())
     _require_known(layout["version"], "The state")
-    return decode(layout["content"])
+    content = decode(layout["content"])
+    for version in range(layout["version"], VERSION):
+        content = MIGRATIONS[version](content)
+    return content
 
 
 def write(path: str | os.PathLike[str], content: Any) -> None:

@@ -10,7 +10,8 @@ from torch import nn
 import staysharp
 from staysharp import demo, zoo
 from staysharp.model.network import Inputs, Network
-from staysharp.parts.tracking import estimate, recall
+from staysharp.model.norms import Moments
+from staysharp.parts.tracking import estimate, evidence, pixels
 from staysharp.streams.corruptions import corrupt
 
 
@@ -58,8 +59,10 @@ def test_it_adapts_at_once_returns_at_once_and_recalls(digits):
     assert adapter.last_step.signals["adapted"] == 0
 
     again = visit(digits, "dim light", 1, seed=2)[0]
-    torch.testing.assert_close(adapter(again), learned(again), atol=1e-3, rtol=0)
+    adapter(again)
     assert adapter.last_step.signals["recalled"] == 1
+    now, then, source = (each[0][1].weight for each in (adapter.export(), learned, model))
+    assert (now - then).norm() < (now - source).norm()
 
 
 def test_single_images_do_nearly_as_well_as_batches(digits):
@@ -89,7 +92,7 @@ def test_the_extra_work_stays_within_the_budget(digits):
     adapter = staysharp.adapt(digits[0], budget=0.1)
     hook.remove()
     run(adapter, visit(digits, "glare", 150)[0].split(64))
-    assert 150 < sum(images) / 64 < 150 * 1.1 + 24  # it starts with 24 blocks of credit
+    assert 150 < sum(images) / 64 < 150 * 1.1 + 12  # it starts with the credit for four lessons
 
 
 def test_a_model_without_batch_norm_learns_ungated():
@@ -98,9 +101,9 @@ def test_a_model_without_batch_norm_learns_ungated():
 
 
 def test_concentration_and_distance_by_hand():
-    assert estimate.concentration(torch.eye(2)[[0, 0, 0, 1]]) == approx(0.5)  # 3 of the 6 pairs agree
+    assert evidence.concentration(torch.eye(2)[[0, 0, 0, 1]]) == approx(0.5)  # 3 of the 6 pairs agree
     one, other = torch.tensor([[0.0, 0], [1, 0], [0, 2]]), torch.tensor([[[2.0, 3], [3, 0], [0, 4]]])
-    assert float(recall.distances(one, other)) == approx(4 / 2 + 9 / 3, rel=1e-3)
+    assert float(pixels.distances(one, other)) == approx(4 / 2 + 9 / 3, rel=1e-3)
 
 
 def test_the_gradient_of_the_moments_is_autograds():
@@ -139,3 +142,61 @@ def test_a_shift_of_scale_in_the_middle_of_a_block_does_not_collapse_it(digits, 
     (noisy, _), (clean, labels) = visit(digits, "sensor noise", 6), visit(digits, None, 6, seed=1)
     outputs = run(staysharp.adapt(digits[0]), torch.cat([noisy[offset:], 0.06 * clean]).split(64))
     assert (outputs[-192:].argmax(1) == labels[-192:]).float().mean() > 0.9
+
+
+def test_clarity_by_hand():
+    sure, even = 200 * torch.eye(2), torch.full((4, 2), 0.5)
+
+    def mean(logits, fair=even):
+        return float(evidence.clarity(logits, fair).mean())
+
+    assert mean(sure[[0, 0, 1, 1]]) == approx(1)
+    assert mean(sure[[0, 0, 0, 0]]) == approx(0.5**0.5)  # collapsed: √4 / √(4·2)
+    assert mean(torch.zeros(4, 2)) == approx(0.5**0.5)  # unsure: 2·√(4·¼) / √(4·2)
+    nine_to_one = torch.eye(2)[[0] * 9 + [1]]
+    assert mean(200 * nine_to_one, nine_to_one) == approx(1)  # a model trained on that mix is not evened out
+    assert mean(sure[[0, 1] * 5], nine_to_one) < 0.9
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_runs_of_classes_are_told_from_a_shuffle_and_from_a_collapse(seed):
+    generator = torch.Generator().manual_seed(seed)
+    ordered = torch.randn(64, 100, generator=generator) + 8 * torch.eye(100)[torch.arange(64) // 3]
+    shuffled = ordered[torch.randperm(64, generator=generator)]
+    assert evidence.in_runs(ordered)
+    assert not evidence.in_runs(shuffled)
+    assert not evidence.in_runs(shuffled + 20 * torch.eye(100)[0])
+
+
+def test_the_estimate_averages_over_the_later_half_of_a_domain():
+    part, zero = estimate.Estimate(), torch.zeros(1)
+    for value, images in [(0.0, 64), (3.0, 32)]:
+        part.add(zero + value, Moments(zero, zero + value), images)
+    assert (float(part.weights), float(part.moments.variance)) == approx((1, 1))
+    part.count = torch.tensor(1216.0)
+    part.add(zero + 11, Moments(zero, zero), 64)
+    assert float(part.weights) == approx(2)  # 64 of 640
+
+
+@pytest.mark.parametrize("shift", demo.SHIFTS)
+def test_absent_classes_do_not_cost_accuracy(digits, shift):
+    images, labels = visit(digits, shift, 12)
+    images, labels = images[labels < 4], labels[labels < 4]
+    assert accuracy(staysharp.adapt(digits[0]), images, labels) >= accuracy(digits[0], images, labels) - 1
+
+
+@pytest.mark.parametrize(("sharpness", "learns"), [(1e-2, True), (1e3, False)])
+def test_with_many_classes_and_no_batch_norm_it_learns_as_far_as_it_is_unsure(sharpness, learns):
+    model = make(Net, lambda channels: nn.GroupNorm(1, channels), classes=300)
+    model.fc.weight.data *= sharpness
+    adapter = staysharp.adapt(model)
+    run(adapter, batches(3, 64))
+    assert torch.equal(adapter.export().bn1.weight, model.bn1.weight) != learns
+
+
+def test_large_images_are_measured_as_they_are_and_teach_in_halves():
+    model, seen = make(), []
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    [images] = batches(1, 64, side=72)
+    staysharp.adapt(model, gate=False, precision="float32")(images)
+    assert torch.equal(seen[-1], images[::2])

@@ -141,6 +141,19 @@ def test_dss_resets_everything_before_the_shifted_batch_and_watches_the_frozen_m
     assert torch.equal(torch.cat([first, run(adapter, shifted[1:])]), run(adapt("eta"), shifted))
 
 
+@pytest.mark.parametrize("size", [16, 64])
+def test_pixels_resets_once_at_a_shift_and_runs_no_pass_of_its_own(size):
+    model, passes = make(), []
+    model.register_forward_hook(lambda *_: passes.append(1))
+    adapter = adapt("tent", model, reset="pixels")
+    stream = torch.cat([*batches(6, 64), *batches(3, 64, seed=1, shift=3.0)]).split(size)
+    adapter.predict(stream[0])
+    passes.clear()
+    fired = [(adapter(images), adapter.last_step.reset_before)[1] for images in stream]
+    assert [(index + 1) * size for index, reset in enumerate(fired) if reset] == [7 * 64]
+    assert len(passes) == len(stream)
+
+
 def test_periodic_counts_skipped_batches_too():
     assert fired(adapt("rdumb", every=3, redundancy_margin=0), batches(7)) == [2, 5]
 

@@ -91,12 +91,24 @@ def fixed_model():
     return model
 
 
-@pytest.mark.parametrize("method", ["abr", "auto"])
-def test_version_1_files_open_whole(method):
+STORED = Path(__file__).with_name("stored")
+
+
+@pytest.mark.parametrize("name", ["v1-abr", "v1-auto", "v2-auto"])
+def test_stored_files_open_whole_and_go_on(name):
     """Each was saved after `batches(9)`. Never write them again: a new version adds files of its own."""
+    method, path = name.partition("-")[2], STORED / f"{name}.safetensors"
     adapter, replayed = (adapt(method, fixed_model()) for _ in range(2))
-    adapter.load(Path(__file__).with_name("stored") / f"v1-{method}.safetensors")
+    adapter.load(path)
+    stored, held = safetensors.torch.load_file(path), adapter.state_dict()
+    assert all(torch.equal(tensor, held[key]) for key, tensor in stored.items() if key != storage.LAYOUT)
     run(replayed, batches(9))
     probe = batches(3, seed=1)
     assert (adapter.predict(probe[0]) - fixed_model()(probe[0])).abs().max() > 1
     torch.testing.assert_close(run(adapter, probe), run(replayed, probe), atol=0.3, rtol=0.05)
+    assert any((adapter(images), adapter.last_step.updated)[1] for images in batches(40, seed=2))
+
+
+def test_a_migrated_file_is_still_refused_by_other_options():
+    with pytest.raises(StateError, match="weight is 50"):
+        adapt("auto", fixed_model(), alignment=10).load(STORED / "v1-auto.safetensors")

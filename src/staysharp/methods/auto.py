@@ -8,8 +8,9 @@ from staysharp.methods.recipe import Recipe, register
 from staysharp.parts.objectives import Entropy
 from staysharp.parts.penalties import WeightEnsembling
 from staysharp.parts.tracking.blocks import Blocks
-from staysharp.parts.tracking.estimate import Alignment, AnchoredUpdate, Estimate, Lessons
+from staysharp.parts.tracking.estimate import Estimate
 from staysharp.parts.tracking.gate import Gate
+from staysharp.parts.tracking.lessons import Alignment, AnchoredUpdate, Clarity, Lessons
 from staysharp.parts.tracking.recall import Recall
 
 
@@ -22,31 +23,34 @@ def auto(
     views: bool = True,
     prior_correction: bool = True,
     alignment: float = 50.0,
+    clarity: float = 8.0,
     domains: int = 32,
 ) -> Recipe:
     """Stay frozen until a shift shows, then adapt as far as it warrants. `docs/methods.md` has the reasons.
 
     Every image gets one forward pass with fixed statistics. Now and then a block of 64 teaches, with
-    L = ETA's loss + `alignment`·(distance of each BatchNorm layer's input from its stored statistics).
+    L = `alignment`·(distance of each BatchNorm layer's input from its stored statistics) − `clarity`·Σ_c ‖q_c‖,
+    where q_c holds the block's softened probabilities for class c. A model without BatchNorm takes ETA's loss.
 
     Args:
-        lr: The learning rate: Adam at 8e-3 on small tasks, else at 1e-3; without BatchNorm, SGD at 1e-3.
+        lr: The learning rate: Adam at 8e-3, falling as a domain lasts; without BatchNorm, SGD at 1e-3.
         budget: Extra work per image in the long run, in forward passes.
         gate: Adapt only where a comparison with the frozen model favours it.
-        views: Measure statistics on images cropped as in training, if those match the stored ones better.
+        views: Measure statistics on small images cropped as in training, if those match the stored ones better.
         prior_correction: On shifted input with skewed classes, favour the recently predicted ones.
-        alignment: The weight of the second term.
+        alignment: The weight of the first term.
+        clarity: The weight of the second.
         domains: How many earlier domains to remember.
     """
     blocks, estimate = Blocks(budget), Estimate()
     lessons = Lessons(blocks=blocks, estimate=estimate)
-    quick = partial(Adam, betas=(0.5, 0.99))  # lessons are few, so momentum must be short
+    quick = partial(Adam, lr=8e-3, betas=(0.5, 0.99))  # lessons are few, so momentum must be short
     return Recipe(
         statistics=estimate,
         readout=Gate(lessons, gate, views, prior_correction),
         selection=lessons,
-        objectives=[Entropy(), Alignment(alignment)],
+        objectives=[Entropy(), Alignment(alignment), Clarity(clarity)],
         penalties=[WeightEnsembling(0.98)],
-        update=AnchoredUpdate(partial(quick, lr=8e-3), partial(quick, lr=1e-3), lr),
-        reset=Recall(blocks, estimate, capacity=domains),
+        update=AnchoredUpdate(quick, partial(quick), lr, estimate=estimate),
+        reset=Recall(blocks=blocks, estimate=estimate, capacity=domains),
     )

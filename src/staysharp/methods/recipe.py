@@ -53,6 +53,8 @@ class Recipe(Part):
                 f"This method only replaces BatchNorm statistics, but {name} has no BatchNorm layer. If its "
                 "normalization layers were fused on export, load the unfused model; otherwise try 'eta'."
             )
+        if self.objectives:
+            self.update.warm_up()
 
 
 Method = Callable[..., Recipe]

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 
+from staysharp.process import make_room
+
 LARGE = 2**20
 """Tensors of more elements than this are packed."""
 
@@ -35,6 +37,7 @@ def packing(*, lossy: bool) -> saved_tensors_hooks:
         node: Any = tensor.grad_fn
         if node is None or tensor.numel() <= LARGE:
             return tensor.detach()
+        _announce(tensor)
         # A ReLU saves its output before any later layer can, and is the only one that needs just its sign.
         if node.name() == "ReluBackward0" and "packed" not in node.metadata:
             node.metadata["packed"] = True
@@ -47,17 +50,26 @@ def packing(*, lossy: bool) -> saved_tensors_hooks:
 
 
 def _unpack(packed: Packed) -> Tensor:
-    return packed if isinstance(packed, Tensor) else packed()
+    tensor = packed if isinstance(packed, Tensor) else packed()
+    _announce(tensor)
+    return tensor
+
+
+def _announce(tensor: Tensor) -> None:
+    if tensor.is_cpu:
+        make_room(tensor.nbytes)
 
 
 def _keeping_shapes(forward: Callable[..., Any], input: Tensor) -> Any:
     if not input.requires_grad or input.numel() <= LARGE:
         return forward(input)
-    with saved_tensors_hooks(_shape, _unpack):
+    with saved_tensors_hooks(partial(_shape, input.shape[-2:].numel()), _unpack):
         return forward(input)
 
 
-def _shape(tensor: Tensor) -> Packed:
+def _shape(places: int, tensor: Tensor) -> Packed:
+    if tensor.dtype == torch.int64 and places <= 2**15:  # where in its plane each maximum lay
+        return tensor.short().long
     if not tensor.requires_grad:
         return tensor
     return partial(

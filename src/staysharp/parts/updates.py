@@ -58,6 +58,10 @@ class Update(Part):
             )
         self.small = self.large = make
 
+    def warm_up(self) -> None:
+        """A process's first optimizer takes a second or two to import its machinery, which would stall a batch."""
+        self.small([nn.Parameter(torch.zeros(1))])
+
     def maker(self, step: Step) -> MakeOptimizer:
         return self.small if step.small else self.large
 

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from staysharp.parts.tracking.blocks import BLOCK
-from staysharp.parts.tracking.recall import follow, signatures, spread
+from staysharp.parts.tracking.pixels import follow, signatures, spread
 from staysharp.predict.frames import Frame
 from staysharp.predict.loop import Answer
 

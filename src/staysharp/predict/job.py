@@ -153,7 +153,9 @@ class Job:
                 progress.summary.add(answer)
                 progress.summary.seconds = time.perf_counter() - start
                 if settings.report:
-                    progress.history.add(answer, measures_shift=self.adapter.reset_name == "recall")
+                    progress.history.add(
+                        answer, measures_shift=self.adapter.reset_name in ("recall", "pixels")
+                    )
                 advance(progress.cursor.rows)
                 if progress.summary.images and time.perf_counter() - saved >= settings.save_every:
                     self._save()

@@ -7,10 +7,18 @@ from torch import Tensor
 
 from staysharp.parts.base import Part, require_number, state
 from staysharp.parts.step import Step
+from staysharp.sizes import is_imagenet_size
 
 BLOCK = 64
 """Images per decision. Fewer make the statistics of late layers too noisy."""
-MOST_CREDIT = 24 * BLOCK
+MOST_CREDIT, FIRST_LESSONS = 24 * BLOCK, 4
+LESSON_COST, MEASURING_COST = 2.8, 1.3
+"""Work is counted in forward passes of one image with fixed statistics."""
+
+
+def lesson_size(images: Tensor) -> int:
+    """Large images each carry more, so twice the steps on half a block serve them better."""
+    return BLOCK // 2 if is_imagenet_size(images.shape[2:]) else BLOCK
 
 
 @dataclass(eq=False)
@@ -27,7 +35,8 @@ class Blocks(Part):
     """Images since the last reset."""
     block: Tensor | None = state(on_reset="keep")
     gathered: bool = state(False, on_reset="keep")
-    credit: float = state(float(MOST_CREDIT), on_reset="keep")
+    credit: float = state(0.0, on_reset="keep")
+    begun: bool = state(False, on_reset="keep")
 
     def __post_init__(self) -> None:
         require_number("budget", self.budget)
@@ -36,15 +45,17 @@ class Blocks(Part):
         """The block that this batch completes, if it does. That is `step.images` for a batch of `BLOCK`."""
         if not self.gathered:
             self.gathered, self.block = True, self._gather(step.images.to(step.network.dtype))
-            self.credit = min(self.credit + self.budget * len(step.images), MOST_CREDIT)
+            advance = 0 if self.begun else FIRST_LESSONS * LESSON_COST * lesson_size(step.images)
+            self.credit = min(self.credit + advance + self.budget * len(step.images), MOST_CREDIT)
+            self.begun = True
         return self.block
 
     def affords(self, passes: float) -> bool:
         """Work counts most just after a shift, so a domain that has lasted must leave a reserve for the next."""
-        return self.credit >= passes * BLOCK + min(self.age / 2, MOST_CREDIT / 2)
+        return self.credit >= passes + min(self.age / 6, MOST_CREDIT / 2)
 
     def spend(self, passes: float) -> None:
-        self.credit = max(self.credit - passes * BLOCK, -MOST_CREDIT)
+        self.credit = max(self.credit - passes, -MOST_CREDIT)
 
     def finish(self, step: Step) -> None:
         self.block, self.gathered = None, False
@@ -53,8 +64,8 @@ class Blocks(Part):
     def _gather(self, images: Tensor) -> Tensor | None:
         waiting, self.waiting = self.waiting, []
         if len(images) < BLOCK:
-            waiting = [earlier for earlier in waiting if earlier.shape[1:] == images.shape[1:]]
-            if sum(map(len, waiting)) + len(images) < BLOCK:
+            waiting = waiting if waiting and waiting[0].shape[1:] == images.shape[1:] else []
+            if sum(earlier.shape[0] for earlier in waiting) + len(images) < BLOCK:
                 self.waiting = [*waiting, images.clone()]  # the caller may reuse its buffer
                 return None
             images = torch.cat([*waiting, images])

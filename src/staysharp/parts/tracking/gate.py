@@ -1,46 +1,26 @@
-"""Whether to adapt at all, and how deep: a comparison with the frozen model, without labels."""
+"""Predicting with the estimate, and reviewing it when that is due."""
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from staysharp.model.network import Inputs, Pass
-from staysharp.model.norms import Moments
 from staysharp.parts.base import state
 from staysharp.parts.readouts import Prediction, Readout
 from staysharp.parts.step import Step
-from staysharp.parts.tracking.blocks import BLOCK
-from staysharp.parts.tracking.estimate import (
-    MEASURING_COST,
-    Lessons,
-    concentration,
-    gaps,
-    shallow_layers,
-)
-from staysharp.parts.tracking.views import as_in_training
+from staysharp.parts.tracking.blocks import BLOCK, MEASURING_COST
+from staysharp.parts.tracking.comparison import LEAST_SHIFT, Comparison, Verdict
+from staysharp.parts.tracking.estimate import SHORT_HORIZON
+from staysharp.parts.tracking.evidence import gaps
+from staysharp.parts.tracking.lessons import Lessons
+from staysharp.parts.tracking.views import as_in_training, has_training_view
 
-LEAST_SHIFT, LEAST_SKEWED_SHIFT = 0.008, 0.03
-"""Below these, the early layers' variances differ from the stored ones no more than on clean images."""
 ENOUGH_VOTES, LONGEST_GAP = 1.5, 64 * BLOCK
 PRIOR_STRENGTH = 2.0
-SURE, SKEW_ALLOWANCE = 0.9, 0.05
-"""On skewed classes, a frozen model this confident stays; otherwise the prior makes up for this much loss."""
-
-
-def required_gain(shift: float) -> float:
-    """The gain in confidence that justifies adapting. A larger shift excuses a larger loss."""
-    return -0.03 * math.log(shift / 0.02)
-
-
-class Verdict(NamedTuple):
-    adapt: bool | None
-    """`None` while the evidence is too thin to tell."""
-    moments: Moments
-    shallow: bool = False
-    winner: Pass | None = None
+STILL_SHIFTED = 0.7
+"""After a reset, a shift of this share of the one that was last compared needs no new comparison."""
 
 
 @dataclass(eq=False)
@@ -48,7 +28,7 @@ class Gate(Readout):
     """Predicts with the estimate, after a review of it where one is due.
 
     A review measures a block with the source weights, so that learning cannot flatter it. The frozen model
-    stays unless the early layers see a shift and the measured statistics keep the model confident enough.
+    stays unless the early layers see a shift and the measured statistics win a comparison.
 
     Args:
         reviews: False adapts always and in full.
@@ -62,7 +42,7 @@ class Gate(Readout):
     prior: bool = True
     due: int = state(0)
     gains: list[Tensor] = state([])
-    """Per image, the measured statistics' gain in confidence at the last few reviews."""
+    """What the last few comparisons found."""
 
     def predict(self, step: Step) -> Prediction:
         blocks, estimate = self.lessons.blocks, self.lessons.estimate
@@ -70,10 +50,13 @@ class Gate(Readout):
         if block is not None and step.network.norms.layers:
             # Skewed predictions from a full estimate mean that the classes have changed, or that it has failed.
             suspect = estimate.active and not estimate.shallow and self.lessons.skewed(self.lessons.recent)
-            if blocks.age >= self.due or suspect:
+            pressing = estimate.active or not self.due  # the frozen model can wait for the budget
+            if suspect or (blocks.age >= self.due and (pressing or blocks.credit > 0)):
                 seen = self._review(step, block, suspect)
         if seen is None or block is not step.images:
             seen = step.run(weights=estimate.deployed(step.student.weights, step.network.weights.source))
+        else:
+            blocks.spend(-BLOCK)  # one of the review's passes was no extra work
         self.lessons.note(seen.probabilities)
         step.signals["adapted"] = float(estimate.active)
         recent, fair = self.lessons.recent, self.lessons.fair
@@ -94,23 +77,32 @@ class Gate(Readout):
         self.lessons.fair = measured.probabilities
         early = max(1, len(network.norms.sizes) // 3)
         shift = step.signals["divergence"] = float(gaps(measured.moments, network)[1][:early].mean())
+        usable = estimate.count >= BLOCK / 2 and not (suspect or estimate.outdated(measured.moments, network))
+        in_full = bool(usable) and not estimate.shallow
         if not self.reviews:
             verdict = Verdict(True, measured.moments)
         elif shift < LEAST_SHIFT:
             verdict = Verdict(False, measured.moments)
+        elif in_full and not self.due and shift > STILL_SHIFTED * (estimate.warrant or math.inf):
+            verdict = Verdict(True, measured.moments)
         else:
-            verdict = self._compare(step, inputs, measured, shift)
+            comparison = Comparison(step, self.lessons, inputs, measured, shift, in_full)
+            verdict, self.gains = comparison.decide(self.gains)
+            estimate.warrant = shift if verdict.adapt and not verdict.shallow else None
         settled = shift < LEAST_SHIFT or (verdict.adapt and not verdict.shallow)
-        least = 1 if verdict.adapt is None else 32 * BLOCK if settled else 6 * BLOCK
+        least = 2 * BLOCK if verdict.adapt is None else LONGEST_GAP if settled else 6 * BLOCK
         self.due = blocks.age + min(max(least, blocks.age), LONGEST_GAP)
-        usable = estimate.count >= BLOCK / 2 and estimate.shallow == verdict.shallow and not suspect
-        if verdict.adapt is not False and usable and not estimate.outdated(measured.moments, network):
-            return None  # what has been learned stands
+        if verdict.adapt is not False and usable and estimate.shallow == verdict.shallow:
+            if (
+                estimate.count <= SHORT_HORIZON
+            ):  # a young estimate needs fresh statistics more than it has learned
+                estimate.add(network.weights.source, verdict.moments, BLOCK)
+            return None
         estimate.drop()
         step.student.weights = network.weights.source
         if verdict.adapt:
             estimate.shallow = verdict.shallow
-            estimate.add(network.weights.source, verdict.moments)
+            estimate.add(network.weights.source, verdict.moments, BLOCK)
         return verdict.winner
 
     def _measure(self, step: Step, inputs: Inputs) -> Pass:
@@ -118,55 +110,17 @@ class Gate(Readout):
         estimate = self.lessons.estimate
 
         def measured(images: Tensor) -> Pass:
-            self.lessons.blocks.spend(MEASURING_COST)
+            self.lessons.blocks.spend(MEASURING_COST * BLOCK)
             return step.network.run(inputs.showing(images), batch_share=1.0)
 
         def distance(result: Pass) -> float:
             means, variances = gaps(result.moments, step.network)
-            return float((means + variances + 1e-9).log().mean())
+            return float(torch.log(means + variances + 1e-9).mean())
 
-        if abs(estimate.votes) >= ENOUGH_VOTES or not self.views or inputs.images.ndim != 4:
+        if abs(estimate.votes) >= ENOUGH_VOTES or not self.views or not has_training_view(inputs.images):
             return measured(estimate.view(step, inputs.images))
         plain = measured(inputs.images)
         viewed = measured(as_in_training(inputs.images, step.generator))
         lead = distance(plain) - distance(viewed)
         estimate.votes += lead + math.copysign(0.25, lead)  # the constant ends a tie after six reviews
         return viewed if estimate.votes > 0 else plain
-
-    def _compare(self, step: Step, inputs: Inputs, measured: Pass, shift: float) -> Verdict:
-        network, lessons = step.network, self.lessons
-
-        def run(moments: Moments | None) -> Pass:
-            lessons.blocks.spend(1)
-            return network.run(inputs, moments=moments)
-
-        frozen, rival, collapse = run(None), None, 0.0
-        if lessons.skewed(frozen.probabilities):
-            # Either the classes are skewed or the frozen model has collapsed. Mending the early layers undoes
-            # a collapse and leaves a skew, whereas late statistics would erase both.
-            early = sum(network.norms.sizes[: shallow_layers(network)])
-            pairs = zip(measured.moments, network.norms.stored, strict=True)
-            rival = run(Moments(*(torch.cat([new[:early], old[early:]]) for new, old in pairs)))
-            if not lessons.skewed(rival.probabilities):
-                rival, collapse = (
-                    None,
-                    concentration(frozen.probabilities) - concentration(measured.probabilities),
-                )
-        shallow, rival = rival is not None, rival or run(measured.moments)
-        sureness = frozen.probabilities.square().sum(1)
-        gain = rival.probabilities.square().sum(1) - sureness + collapse
-        if shallow:  # classes differ in how they fare, so earlier blocks say little about this one
-            self.gains = []
-            in_doubt = shift > LEAST_SKEWED_SHIFT and float(sureness.mean()) < SURE
-            adapt: bool | None = in_doubt and float(gain.mean()) > required_gain(shift) - SKEW_ALLOWANCE
-        else:
-            adapt = self._weigh(step, gain, shift)
-        return Verdict(adapt, rival.moments, shallow, rival if adapt else frozen)
-
-    def _weigh(self, step: Step, gain: Tensor, shift: float) -> bool | None:
-        """Adapt one standard error above the bar, and give up two below it."""
-        self.gains = [*self.gains[-3:], gain]
-        gains = torch.cat(self.gains)
-        margin = step.signals["margin"] = float(gains.mean()) - required_gain(shift)
-        error = float(gains.std()) / math.sqrt(len(gains))
-        return None if -2 * error < margin < error else margin > 0

@@ -1,0 +1,138 @@
+"""When the default recipe learns, on what loss, and by how large a step."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from staysharp.parts.base import require_number, state
+from staysharp.parts.losses import entropy
+from staysharp.parts.objectives import Objective
+from staysharp.parts.selection import NonRedundant, reliability_margin
+from staysharp.parts.step import Step
+from staysharp.parts.tracking.blocks import BLOCK, LESSON_COST, MEASURING_COST, Blocks, lesson_size
+from staysharp.parts.tracking.estimate import Estimate
+from staysharp.parts.tracking.evidence import FILLABLE, SKEW, clarity, concentration, gaps
+from staysharp.parts.updates import MakeOptimizer, Update, sgd
+
+GROSS_SKEW = 0.25
+LONGEST_GAP = 24 * BLOCK
+USUAL_SIZE, FULL_RATE_IMAGES = 0.22, 8 * BLOCK
+
+
+def cautious(step: Step) -> bool:
+    """Whether to learn as ETA does: without BatchNorm no review finds a skew, which `Clarity` would erase."""
+    return not step.network.norms.layers and step.classes <= FILLABLE
+
+
+@dataclass(eq=False)
+class Lessons(NonRedundant):
+    """Learn from a block now and then: often after a shift, then ever more rarely, within the budget.
+
+    Skewed classes teach nothing. They still serve to measure the early layers, where only those adapt.
+    """
+
+    blocks: Blocks = field(default_factory=Blocks)
+    estimate: Estimate = field(default_factory=Estimate)
+    recent: Tensor | None = state(on_reset="keep")
+    """The probabilities given to the last `BLOCK` images, before any correction."""
+    fair: Tensor | None = state(on_reset="keep")
+    """Probabilities under a block's own statistics, which bring back the class mix of training."""
+    due: int = state(0)
+    uses_the_batch = False
+
+    def note(self, probabilities: Tensor) -> None:
+        earlier = [] if self.recent is None else [self.recent]
+        self.recent = torch.cat([*earlier, probabilities])[-max(BLOCK, len(probabilities)) :]
+
+    def skew(self, probabilities: Tensor | None) -> float:
+        """How much more often two of these images agree in class than in a fair mix."""
+        if probabilities is None or len(probabilities) < 2:
+            return 0.0
+        if self.fair is None:  # nothing tells the class mix of training, so only a gross skew counts
+            return concentration(probabilities) - 1 / probabilities.shape[1] - GROSS_SKEW + SKEW
+        return concentration(probabilities) - concentration(self.fair)
+
+    def skewed(self, probabilities: Tensor | None) -> bool:
+        return self.skew(probabilities) > SKEW
+
+    def lessons(self, step: Step) -> Iterator[Step]:
+        block, estimate = self.blocks(step), self.estimate
+        ungated = not step.network.norms.layers
+        if block is None or self.blocks.age < self.due or not (estimate.active or ungated):
+            return
+        block = block[:: BLOCK // lesson_size(block)]
+        cost = (MEASURING_COST if estimate.shallow else LESSON_COST) * len(block)
+        if not self.blocks.affords(cost) or (self.skewed(self.recent) and not estimate.shallow):
+            return
+        self.blocks.spend(cost)
+        self.due = self.blocks.age + min(int(0.3 * self.blocks.age), LONGEST_GAP)
+        lesson = step.lesson(estimate.view(step, block), "lesson")
+        if estimate.shallow:
+            lesson.run(weights=step.network.weights.source)
+            return
+        importance = self.weigh(lesson) if cautious(step) else block.new_zeros(len(block))
+        if cautious(step):
+            step.signals["selected"] = 0 if importance is None else importance.count_nonzero()
+        if importance is not None:
+            lesson.importance = importance
+            yield lesson
+
+
+@dataclass(eq=False)
+class Alignment(Objective):
+    """Bring every BatchNorm layer's input back to its stored statistics. Collapse would leave them."""
+
+    weight: float = 50.0
+
+    def __post_init__(self) -> None:
+        require_number("alignment", self.weight)
+
+    def loss(self, step: Step) -> Tensor:
+        if not step.network.norms.layers:
+            return step.weights.new_zeros(())
+        means, variances = gaps(step.live.moments, step.network)
+        return self.weight * (means + variances / 2).mean()
+
+
+@dataclass(eq=False)
+class Clarity(Objective):
+    """Make predictions sure and varied."""
+
+    weight: float = 8.0
+
+    def __post_init__(self) -> None:
+        require_number("clarity", self.weight)
+
+    def loss(self, step: Step) -> Tensor:
+        if cautious(step):
+            return step.weights.new_zeros(())
+        return -self.weight * clarity(step.live.logits, step.live.probabilities).mean()
+
+
+@dataclass(eq=False)
+class AnchoredUpdate(Update):
+    """Takes large steps only where stored statistics hold the weights in place.
+
+    Without them, a step shrinks with the share of images that the model is unsure of, which is small on clean
+    input. Adam ignores the size of the weights, so steps are scaled down for a model with small ones. They also
+    shrink as a domain lasts, since their noise then costs more than their speed gains.
+    """
+
+    estimate: Estimate = field(default_factory=Estimate)
+
+    def maker(self, step: Step) -> MakeOptimizer:
+        return sgd(1e-3) if cautious(step) and not self._callers_own else super().maker(step)
+
+    def apply(self, step: Step, gradients: Sequence[Tensor], rate: float = 1.0) -> bool:
+        if not (cautious(step) or self._callers_own):
+            size = float(step.network.weights.source.square().mean().sqrt())
+            rate *= min(1, size / USUAL_SIZE) * min(1, FULL_RATE_IMAGES / float(self.estimate.count)) ** 0.5
+            if not step.network.norms.layers:
+                rate *= float((entropy(step.live.logits) > reliability_margin(step.classes)).float().mean())
+        return super().apply(step, gradients, rate)
+
+    @property
+    def _callers_own(self) -> bool:
+        return self.small is self.large
