@@ -18,8 +18,8 @@ from staysharp.parts.tracking.lessons import Lessons
 
 LEAST_SHIFT, LEAST_SKEWED_SHIFT = 0.008, 0.03
 """Below these, the early layers' variances differ from the stored ones no more than on clean images."""
-EVEN_SHIFT, EVEN_SHIFT_IN_VIEWS = 0.1, 0.02
-"""At these shifts any gain in clarity justifies adapting. Plain images look shifted even when clean."""
+EVEN_SHIFT = 0.1
+"""At this shift any gain in clarity justifies adapting."""
 SURE = 0.9
 """On skewed classes, a frozen model this confident stays."""
 LINGERING_COLLAPSE = 0.1
@@ -66,11 +66,11 @@ class Comparison:
         skew = torch.full_like(gain, self._lasting_skew(first))
         kept = [*earlier[-7:], torch.stack([gain, self._clarity(last) - self._clarity(first), skew])]
         early, late, skew = torch.cat(kept, 1)
-        shallow = ordered or (
-            fillable and self._mildly_skewed(*(float(x.mean()) for x in (early, late, skew)))
-        )
-        # On clean, skewed input the first half takes a part of the second's false gain.
-        gain = early - late.mean().clamp(min=0) / 3
+        if not fillable or self._surely_fair(float(skew.mean()), len(kept)):
+            gain, shallow = early + late, ordered
+        else:  # on clean, skewed input the first half takes a part of the second's false gain
+            gain = early - late.mean().clamp(min=0) / 3
+            shallow = ordered or self._mildly_skewed(*(float(x.mean()) for x in (early, late, skew)))
         margin = self.step.signals["margin"] = float(gain.mean()) - self._bar()
         error = float(gain.std()) / math.sqrt(len(gain))
         # The first half alone risks little, so it needs less evidence.
@@ -85,9 +85,9 @@ class Comparison:
         """The gain in clarity that justifies adapting. Learning will add to it: more after a larger shift,
         and with many classes.
         """
-        even = EVEN_SHIFT_IN_VIEWS if self._in_views else EVEN_SHIFT
-        slope, least = (0.015, -0.02) if self.step.classes <= FILLABLE else (0.03, -0.06)
-        return max(least, slope * math.log(even / self.shift))
+        # Plain images look shifted even when clean, so there a small shift says less.
+        slope = 0.003 if self._in_views else 0.015 if self.step.classes <= FILLABLE else 0.03
+        return slope * max(-2, math.log(EVEN_SHIFT / self.shift))
 
     def _skewed(self) -> bool:
         before, after = (self.lessons.skew(each.probabilities) for each in (self._frozen, self._half))
@@ -102,6 +102,10 @@ class Comparison:
             - even
             - (concentration(self._frozen.probabilities) - even) / 4
         )
+
+    def _surely_fair(self, skew: float, blocks: int) -> bool:
+        error = math.sqrt(2 / blocks) / BLOCK
+        return skew * self.step.classes**0.5 + error < SLIGHT_SKEW
 
     def _mildly_skewed(self, early: float, late: float, skew: float) -> bool:
         """Whether a slight skew may explain the second half's gain.

@@ -89,8 +89,8 @@ class Gate(Readout):
             comparison = Comparison(step, self.lessons, inputs, measured, shift, in_full)
             verdict, self.gains = comparison.decide(self.gains)
             estimate.warrant = shift if verdict.adapt and not verdict.shallow else None
-        settled = shift < LEAST_SHIFT or (verdict.adapt and not verdict.shallow)
-        least = 2 * BLOCK if verdict.adapt is None else LONGEST_GAP if settled else 6 * BLOCK
+        settled = verdict.adapt and not verdict.shallow
+        least = BLOCK * (64 if settled else 16 if shift < LEAST_SHIFT else 2 if verdict.adapt is None else 6)
         self.due = blocks.age + min(max(least, blocks.age), LONGEST_GAP)
         if verdict.adapt is not False and usable and estimate.shallow == verdict.shallow:
             if (
