@@ -2,15 +2,15 @@
 
     python benchmarks/speed.py PHOTOS --model timm:resnet50.tv_in1k --cases plain:tent,tent,plain:source,auto
 
-A case is a method, or `METHOD+RESET`. `plain:source` and `plain:tent` are eager float32 PyTorch in the default
-layout and allocator; `allocator:` gives those loops `tune_process()`. `huge:METHOD` starts the adapter with
-PyTorch's huge pages in place of that. Every batch holds distinct noisy images.
+A case is a method, or `METHOD+RESET`. `plain:source`, `plain:tent` and `plain:eta` are eager float32 PyTorch in
+the default layout and allocator; `allocator:` gives those loops `tune_process()`. `CASE*N` times N batches of
+that case. Every batch holds distinct noisy images.
 Run it on a quiet machine; with `--device cuda`, memory is the GPU's.
 """
 
 import argparse
 import json
-import os
+import math
 import resource
 import statistics
 import subprocess
@@ -23,6 +23,7 @@ import torch
 import staysharp
 from staysharp import streams, zoo
 from staysharp.model.outputs import logits_of
+from staysharp.parts.selection import redundancy_margin
 
 
 def plain_loop(model, method):
@@ -37,9 +38,22 @@ def plain_loop(model, method):
             layer.requires_grad_(True)
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 2.5e-4, 0.9)
 
+    average = None
+
     def step(images):
+        nonlocal average
         logits = logits_of(model(images))
-        (-(logits.softmax(1) * logits.log_softmax(1)).sum(1).mean()).backward()
+        losses = -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
+        if method == "eta":
+            slack, p = 0.4 * math.log(logits.shape[1]) - losses.detach(), logits.detach().softmax(1)
+            chosen = slack > 0
+            if average is not None:
+                chosen &= torch.cosine_similarity(average[None], p) < redundancy_margin(logits.shape[1])
+            if not chosen.any():
+                return
+            average = p[chosen].mean(0) if average is None else average.lerp(p[chosen].mean(0), 0.1)
+            losses = (losses * slack.exp())[chosen]
+        losses.mean().backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -67,6 +81,8 @@ def measure(arguments):
     )
     batches = [batch.images for batch in stream.batches()]
     baseline, _, name = arguments.case.rpartition(":")
+    if baseline and name not in ("source", "tent", "eta"):
+        sys.exit(f"There is no plain loop for {name}.")
     if baseline != "plain":
         staysharp.tune_process()
     before = peak_megabytes(device)
@@ -129,9 +145,9 @@ def main():
     print(f"{'':18}{'images/s':>9}{'ratio':>7}{'added MB':>10}{'ratio':>7}{'median ms':>11}{'p99 ms':>9}")
     first = None
     for case in arguments.cases.split(","):
-        huge = {"THP_MEM_ALLOC_ENABLE": "1"} if case.startswith("huge:") else {}
-        command = [sys.executable, *sys.argv, "--case", case]
-        result = json.loads(subprocess.check_output(command, env=os.environ | huge))
+        name, _, batches = case.partition("*")
+        command = [sys.executable, *sys.argv, "--case", name, "--batches", batches or str(arguments.batches)]
+        result = json.loads(subprocess.check_output(command))
         first = first or result
         print(
             f"{case:18}{result['speed']:9.1f}{result['speed'] / first['speed']:7.2f}{result['memory']:10.0f}"

@@ -30,10 +30,11 @@ def auto(
 
     Every image gets one forward pass with fixed statistics. Now and then a block of 64 teaches, with
     L = `alignment`·(distance of each BatchNorm layer's input from its stored statistics) − `clarity`·Σ_c ‖q_c‖,
-    where q_c holds the block's softened probabilities for class c. A model without BatchNorm takes ETA's loss.
+    where q_c holds the block's softened probabilities for class c. A model with few classes and no BatchNorm
+    takes ETA's loss.
 
     Args:
-        lr: The learning rate: Adam at 8e-3, falling as a domain lasts; without BatchNorm, SGD at 1e-3.
+        lr: The learning rate: Adam at 8e-3, falling as a domain lasts; for ETA's loss, SGD at 1e-3.
         budget: Extra work per image in the long run, in forward passes.
         gate: Adapt only where a comparison with the frozen model favours it.
         views: Measure statistics on small images cropped as in training, if those match the stored ones better.
