@@ -21,7 +21,7 @@ from staysharp.model.precision import uses_bfloat16
 from staysharp.model.probe import Anatomy, alike, examine
 from staysharp.model.weights import Weights
 
-CHUNK = 2**21
+CHUNK = 2**23
 """With fixed statistics a CPU takes as many images at once as keep the largest activation to this size."""
 
 

@@ -12,13 +12,18 @@ from staysharp.sizes import is_imagenet_size
 BLOCK = 64
 """Images per decision. Fewer make the statistics of late layers too noisy."""
 MOST_CREDIT, FIRST_LESSONS = 24 * BLOCK, 4
-LESSON_COST, MEASURING_COST = 2.8, 1.3
+MEASURING_COST = 1.3
 """Work is counted in forward passes of one image with fixed statistics."""
 
 
 def lesson_size(images: Tensor) -> int:
     """Large images each carry more, so twice the steps on half a block serve them better."""
     return BLOCK // 2 if is_imagenet_size(images.shape[2:]) else BLOCK
+
+
+def lesson_cost(images: Tensor) -> float:
+    """A lesson cannot run in chunks, which costs more where its activations overflow the cache."""
+    return lesson_size(images) * (3.2 if is_imagenet_size(images.shape[2:]) else 2.8)
 
 
 @dataclass(eq=False)
@@ -45,7 +50,7 @@ class Blocks(Part):
         """The block that this batch completes, if it does. That is `step.images` for a batch of `BLOCK`."""
         if not self.gathered:
             self.gathered, self.block = True, self._gather(step.images.to(step.network.dtype))
-            advance = 0 if self.begun else FIRST_LESSONS * LESSON_COST * lesson_size(step.images)
+            advance = 0 if self.begun else FIRST_LESSONS * lesson_cost(step.images)
             self.credit = min(self.credit + advance + self.budget * len(step.images), MOST_CREDIT)
             self.begun = True
         return self.block

@@ -11,7 +11,7 @@ from staysharp.parts.losses import entropy
 from staysharp.parts.objectives import Objective
 from staysharp.parts.selection import NonRedundant, reliability_margin
 from staysharp.parts.step import Step
-from staysharp.parts.tracking.blocks import BLOCK, LESSON_COST, MEASURING_COST, Blocks, lesson_size
+from staysharp.parts.tracking.blocks import BLOCK, MEASURING_COST, Blocks, lesson_cost, lesson_size
 from staysharp.parts.tracking.estimate import Estimate
 from staysharp.parts.tracking.evidence import FILLABLE, SKEW, clarity, concentration, gaps
 from staysharp.parts.updates import MakeOptimizer, Update, sgd
@@ -63,7 +63,7 @@ class Lessons(NonRedundant):
         if block is None or self.blocks.age < self.due or not (estimate.active or ungated):
             return
         block = block[:: BLOCK // lesson_size(block)]
-        cost = (MEASURING_COST if estimate.shallow else LESSON_COST) * len(block)
+        cost = MEASURING_COST * len(block) if estimate.shallow else lesson_cost(block)
         if not self.blocks.affords(cost) or (self.skewed(self.recent) and not estimate.shallow):
             return
         self.blocks.spend(cost)
