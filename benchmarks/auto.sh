@@ -1,29 +1,56 @@
 #!/usr/bin/env bash
-# The default recipe's runs in docs/results.md. Arguments are as for results.sh.
+# The default recipe's table in docs/results.md. Usage: auto.sh DATA OUTPUT [EXPERIMENT...], with DATA as for results.sh.
+# METHODS and DATASETS narrow the runs, such as METHODS=eta,roid DATASETS=cifar100.
 set -euo pipefail
 data=$1 output=$2
 shift 2
+rivals=${METHODS:-source,auto,eta,abr,roid,roid+asr}
 
-# on DATASET OPTIONS...
-on() {
+# cifar EXPERIMENT OPTIONS...
+cifar() {
     local -A models=([cifar10]=resnet20 [cifar100]=resnet32)
-    staysharp bench --output "$output/auto-$1" --data "$data/$1_test.npz" --images-per-domain 5000 \
-        --model "$1-${models[$1]}" --weights "$data/models/$1_${models[$1]}.safetensors" "${@:2}"
+    for set in ${DATASETS:-cifar10 cifar100}; do
+        staysharp bench --output "$output/$set-$1" --data "$data/${set}_test.npz" --model "$set-${models[$set]}" \
+            --weights "$data/models/${set}_${models[$set]}.safetensors" "${@:2}"
+    done
 }
-both() { on cifar10 "$@" && on cifar100 "$@"; }
 
+continual() { cifar continual --images-per-domain 5000 --method "$rivals"; }
+recurring() { cifar recurring --stream recurring --option laps=3 --images-per-domain 5000 --method "$rivals"; }
+short() { cifar short --stream recurring --option laps=3 --images-per-domain 2000 --method "$rivals"; }
+ccc() { cifar ccc --stream ccc --option images=150000 --method "$rivals"; }
+gradual() { cifar gradual --stream gradual --images-per-domain 576 --method "$rivals"; }
+mixed() { cifar mixed --stream mixed --images-per-domain 5000 --method "$rivals"; }
+sorted() { cifar sorted --stream correlated --images-per-domain 5000 --method "${METHODS:-auto,rotta}"; }
+million() { DATASETS=cifar10 cifar million --stream ccc --option images=1000000 --method auto; }
 clean() {
-    both --stream clean --method source,auto --option sort=false,true
-    both --stream clean --method auto --batch-size 1
+    cifar clean --stream clean --images-per-domain 5000 --method "${METHODS:-source,auto}" --option sort=false,true
+    cifar clean --stream clean --images-per-domain 5000 --method auto --batch-size 1
 }
-continual() { both --method source,auto; }
-sorted() { both --stream correlated --method auto; }
-rival() { on cifar10 --method eta; }
-photos() {
-    staysharp bench --output "$output/auto-photos" --data "$data/imagenet" --model timm:resnet18.tv_in1k \
-        --stream clean --images-per-domain 768 --option sort=false,true --method source,auto
+small() {
+    cifar small --corruptions gaussian_noise,defocus_blur,fog --images-per-domain 5000 --method auto --batch-size 64,4,1
 }
 
-for experiment in ${@:-clean continual sorted rival photos}; do
+ablation() {
+    local DATASETS=cifar100 extra="--corruptions extra --images-per-domain 1920 --method auto"
+    for option in budget=0.45,0 views=false alignment=0 clarity=0 domains=0; do
+        cifar ablation $extra --stream recurring --option laps=2 --option $option
+    done
+    cifar ablation $extra --stream correlated --option prior_correction=true,false
+    cifar ablation --stream clean --images-per-domain 1920 --method auto --option gate=true,false --option sort=false,true
+}
+
+# photos MODEL IMAGES
+photos() {
+    local common="--output $output/$1 --data $data/imagenet --model timm:$1 --images-per-domain $2"
+    staysharp bench $common --stream clean --option sort=false,true --method source,auto
+    staysharp bench $common --corruptions gaussian_noise --method source,abr,auto
+}
+resnet18() { photos resnet18.tv_in1k 384; }
+resnet50() { photos resnet50.tv_in1k 256; }
+vit() { photos vit_tiny_patch16_224.augreg_in21k_ft_in1k 384; }
+
+everything="clean continual recurring short ccc gradual mixed sorted small million ablation resnet18 resnet50 vit"
+for experiment in ${@:-$everything}; do
     $experiment
 done

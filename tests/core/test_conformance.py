@@ -19,6 +19,7 @@ EAGER = {
     "periodic": resets.Periodic(every=3),
     "random": resets.Random(every=2),
     "dss": resets.DSS(window=2),
+    "pixels": resets.Pixels(),
     "abr": resets.ABR(interval=2, probes=1),
     "asr": resets.ASR(),
 }
