@@ -1,5 +1,7 @@
 """The default recipe on trained models."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,7 @@ import staysharp
 from staysharp import demo, zoo
 from staysharp.model.network import Inputs, Network
 from staysharp.model.norms import Moments
-from staysharp.parts.tracking import estimate, evidence, pixels
+from staysharp.parts.tracking import estimate, evidence, lessons, pixels
 from staysharp.streams.corruptions import corrupt
 
 
@@ -200,3 +202,10 @@ def test_large_images_are_measured_as_they_are_and_teach_in_halves():
     [images] = batches(1, 64, side=72)
     staysharp.adapt(model, gate=False, precision="float32")(images)
     assert torch.equal(seen[-1], images[::2])
+
+
+def test_predictions_in_runs_are_unfair_even_where_their_mix_is_not():
+    part, step = lessons.Lessons(), SimpleNamespace(network=Network(make(), "norms", "float32"))
+    ordered = (8 * torch.eye(32)[torch.arange(64) // 2]).softmax(1)
+    part.fair = shuffled = ordered[torch.randperm(64, generator=torch.Generator().manual_seed(0))]
+    assert [(part.note(each), part.unfair(step))[1] for each in (shuffled, ordered)] == [False, True]

@@ -48,8 +48,8 @@ class Gate(Readout):
         blocks, estimate = self.lessons.blocks, self.lessons.estimate
         block, seen = blocks(step), None
         if block is not None and step.network.norms.layers:
-            # Skewed predictions from a full estimate mean that the classes have changed, or that it has failed.
-            suspect = estimate.active and not estimate.shallow and self.lessons.skewed(self.lessons.recent)
+            # Unfair predictions from a full estimate mean that the classes have changed, or that it has failed.
+            suspect = estimate.active and not estimate.shallow and self.lessons.unfair(step)
             pressing = estimate.active or not self.due  # the frozen model can wait for the budget
             if suspect or (blocks.age >= self.due and (pressing or blocks.credit > 0)):
                 seen = self._review(step, block, suspect)

@@ -13,7 +13,7 @@ from staysharp.parts.selection import NonRedundant, reliability_margin
 from staysharp.parts.step import Step
 from staysharp.parts.tracking.blocks import BLOCK, MEASURING_COST, Blocks, lesson_cost, lesson_size
 from staysharp.parts.tracking.estimate import Estimate
-from staysharp.parts.tracking.evidence import FILLABLE, SKEW, clarity, concentration, gaps
+from staysharp.parts.tracking.evidence import FILLABLE, SKEW, clarity, concentration, gaps, in_runs
 from staysharp.parts.updates import MakeOptimizer, Update, sgd
 
 GROSS_SKEW = 0.25
@@ -57,6 +57,13 @@ class Lessons(NonRedundant):
     def skewed(self, probabilities: Tensor | None) -> bool:
         return self.skew(probabilities) > SKEW
 
+    def unfair(self, step: Step) -> bool:
+        """Whether the recent predictions are skewed or, where that would spoil statistics, come in runs."""
+        if self.recent is None or len(self.recent) < BLOCK or not step.network.norms.layers:
+            return self.skewed(self.recent)
+        logarithms = self.recent[-BLOCK:].clamp(min=1e-30).log()
+        return self.skewed(self.recent) or in_runs(logarithms - logarithms.mean(1, keepdim=True))
+
     def lessons(self, step: Step) -> Iterator[Step]:
         block, estimate = self.blocks(step), self.estimate
         ungated = not step.network.norms.layers
@@ -64,7 +71,7 @@ class Lessons(NonRedundant):
             return
         block = block[:: BLOCK // lesson_size(block)]
         cost = MEASURING_COST * len(block) if estimate.shallow else lesson_cost(block)
-        if not self.blocks.affords(cost) or (self.skewed(self.recent) and not estimate.shallow):
+        if not self.blocks.affords(cost) or (not estimate.shallow and self.unfair(step)):
             return
         self.blocks.spend(cost)
         self.due = self.blocks.age + min(int(0.3 * self.blocks.age), LONGEST_GAP)
