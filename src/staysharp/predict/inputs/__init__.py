@@ -12,7 +12,7 @@ from staysharp.predict.inputs.lines import Lines
 from staysharp.predict.settings import STANDARD, Settings
 from staysharp.streams.folders import scan_folder
 
-GPU_DECODE_THREADS = 8  # on a CPU the model needs the cores, and one thread keeps ahead of it
+MOST_DECODE_THREADS = 8
 
 
 def open_source(settings: Settings) -> Source:
@@ -38,7 +38,7 @@ def _open_folder(path: Path, settings: Settings) -> Source:
     images, others = scan_folder(path)
     source: Source
     if images:
-        threads = 1 if settings.device.type == "cpu" else min(GPU_DECODE_THREADS, os.cpu_count() or 1)
+        threads = min(MOST_DECODE_THREADS, os.cpu_count() or 1)
         source = Folder(path, images, settings.seed if settings.shuffle else None, threads)
     elif containers := [file for file in others if reader_of(file)]:
         source, others = Files(path, containers), [file for file in others if not reader_of(file)]

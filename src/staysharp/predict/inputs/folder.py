@@ -63,9 +63,17 @@ class Folder(Source):
             frame = Frame(name, partial(read_image, path), label=label, stamp=stamp(path, name))
             return frame.loaded(preprocessing)
 
+        share = max(
+            1, DECODE_CHUNK // self._threads
+        )  # handing over each file would cost as much as a small one
+
+        def read_share(first: int) -> list[Frame]:
+            return list(map(read, self._listing(first, first + share)))
+
         with ThreadPoolExecutor(self._threads) as pool:
-            for first in range(start, self.total, DECODE_CHUNK):
-                yield from pool.map(read, self._listing(first, first + DECODE_CHUNK))
+            for first in range(start, self.total, share * self._threads):
+                for frames in pool.map(read_share, range(first, first + share * self._threads, share)):
+                    yield from frames
 
     def _listing(self, start: int = 0, stop: int | None = None) -> Iterator[str]:
         for row in (range(self.total) if self.order is None else self.order)[start:stop]:
