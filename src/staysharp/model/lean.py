@@ -23,11 +23,14 @@ Packed = Tensor | Callable[[], Tensor]
 _SHAPE_ONLY = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MaxPool2d, nn.AvgPool2d)
 
 
-def forget_inputs(model: nn.Module) -> None:
-    """Make the frozen convolutions and the pooling layers of a private model keep only a shape."""
+def forget_inputs(model: nn.Module, chunk: int) -> None:
+    """Make the frozen convolutions and the pooling layers of a private model keep only a shape.
+
+    In passes without a graph they make room on the heap, unless the input is within a `chunk` of elements.
+    """
     for module in model.modules():
         if type(module) in _SHAPE_ONLY:
-            module.forward = partial(_keeping_shapes, module.forward)
+            module.forward = partial(_keeping_shapes, chunk, module.forward)
 
 
 def packing(*, lossy: bool) -> saved_tensors_hooks:
@@ -60,7 +63,9 @@ def _announce(tensor: Tensor) -> None:
         make_room(tensor.nbytes)
 
 
-def _keeping_shapes(forward: Callable[..., Any], input: Tensor) -> Any:
+def _keeping_shapes(chunk: int, forward: Callable[..., Any], input: Tensor) -> Any:
+    if not input.requires_grad and input.numel() > chunk:
+        _announce(input)
     if not input.requires_grad or input.numel() <= LARGE:
         return forward(input)
     with saved_tensors_hooks(partial(_shape, input.shape[-2:].numel()), _unpack):

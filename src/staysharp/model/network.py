@@ -205,8 +205,8 @@ class Network:
             if not same_output():
                 self._folding.give_up()
         self._chunks = self.device.type == "cpu" and same_output(one_by_one)
-        if self._frozen_convolutions:
-            lean.forget_inputs(self._working)
+        if self._frozen_convolutions and self.weights.sizes:
+            lean.forget_inputs(self._working, CHUNK)
         self._bfloat16 = self._wants_bfloat16
 
     def _context(self, weights: Tensor) -> AbstractContextManager[Any]:
