@@ -56,7 +56,7 @@ class Comparison:
 
     def decide(self, earlier: list[Tensor]) -> tuple[Verdict, list[Tensor]]:
         """The verdict on this and the `earlier` gains in clarity, and the gains to keep for next time."""
-        ordered = in_runs(self.measured.logits)
+        ordered = in_runs(self.measured.logits) or self.lessons.came_in_runs()  # one block may hide its order
         fillable = self.step.classes <= FILLABLE
         if (ordered or fillable or self.lessons.skewed(self._frozen.probabilities)) and self._skewed():
             return self._verdict(self._worth_it_on_skew(), True, self._half), []

@@ -59,10 +59,13 @@ class Lessons(NonRedundant):
 
     def unfair(self, step: Step) -> bool:
         """Whether the recent predictions are skewed or, where that would spoil statistics, come in runs."""
-        if self.recent is None or len(self.recent) < BLOCK or not step.network.norms.layers:
-            return self.skewed(self.recent)
+        return self.skewed(self.recent) or (bool(step.network.norms.layers) and self.came_in_runs())
+
+    def came_in_runs(self) -> bool:
+        if self.recent is None or len(self.recent) < BLOCK:
+            return False
         logarithms = self.recent[-BLOCK:].clamp(min=1e-30).log()
-        return self.skewed(self.recent) or in_runs(logarithms - logarithms.mean(1, keepdim=True))
+        return in_runs(logarithms - logarithms.mean(1, keepdim=True))
 
     def lessons(self, step: Step) -> Iterator[Step]:
         block, estimate = self.blocks(step), self.estimate
