@@ -3,20 +3,14 @@
 python benchmarks/detection.py cifar10_test.npz --model cifar10-resnet20 --weights resnet20.safetensors
 """
 
-import argparse
-from pathlib import Path
+from options import data_and_model
 
 import staysharp
 from staysharp import streams, zoo
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("data")
-    parser.add_argument("--model", required=True)
-    parser.add_argument("--weights", type=Path)
+    parser = data_and_model(__doc__)
     parser.add_argument("--images-per-domain", type=int, default=1280)
     arguments = parser.parse_args()
     staysharp.tune_process()

@@ -5,22 +5,17 @@
 After each domain of the continual stream, a copy of the adapter sees clean batches.
 """
 
-import argparse
 import copy
 from itertools import groupby
-from pathlib import Path
+
+from options import data_and_model
 
 import staysharp
 from staysharp import streams, zoo
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("data")
-    parser.add_argument("--model", required=True)
-    parser.add_argument("--weights", type=Path)
+    parser = data_and_model(__doc__)
     parser.add_argument("--images-per-domain", type=int, default=5000)
     parser.add_argument("--clean-batches", type=int, default=10)
     arguments = parser.parse_args()

@@ -6,7 +6,6 @@ The files are the clean labelled images with speckle noise, enlarged to `--width
 as often as needed. "Loop" leaves out the command's start-up. Run it on a quiet machine.
 """
 
-import argparse
 import json
 import shutil
 import subprocess
@@ -16,6 +15,7 @@ import time
 from pathlib import Path
 
 import torch
+from options import data_and_model
 from PIL import Image
 
 import staysharp
@@ -60,12 +60,7 @@ def command_seconds(folder, arguments):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("data", help="clean labelled images: class folders or an npz")
-    parser.add_argument("--model", default="timm:resnet18.tv_in1k")
-    parser.add_argument("--weights", type=Path)
+    parser = data_and_model(__doc__, "timm:resnet18.tv_in1k")
     parser.add_argument("--method", default="auto")
     parser.add_argument("--images", type=int, default=100)
     parser.add_argument("--distinct", type=int, default=2000)

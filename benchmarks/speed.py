@@ -16,9 +16,9 @@ import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import torch
+from options import data_and_model
 
 import staysharp
 from staysharp import streams, zoo
@@ -123,12 +123,7 @@ def matrix_peak(device):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("data", help="clean labelled images: class folders or an npz")
-    parser.add_argument("--model", default="timm:resnet50.tv_in1k")
-    parser.add_argument("--weights", type=Path)
+    parser = data_and_model(__doc__, "timm:resnet50.tv_in1k")
     parser.add_argument("--source-data")
     parser.add_argument("--cases", default="plain:tent,allocator:tent,tent", help="ratios are to the first")
     parser.add_argument("--batch-size", type=int, default=64)

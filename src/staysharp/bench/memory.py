@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from staysharp.parts.updates import PLAIN_SGD, trial
+
 
 class PeakMemory:
     """How far memory has risen above its level when this was made: the GPU's tensors, or else the process."""
@@ -15,7 +17,7 @@ class PeakMemory:
     def __init__(self, device: str) -> None:
         self._device = torch.device(device)
         self._start: int | None = None
-        torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much of PyTorch: not a job's cost
+        trial(PLAIN_SGD)  # its imports are not a job's cost
         gc.collect()
         if self._device.type == "cuda":
             torch.cuda.init()

@@ -52,6 +52,7 @@ def auto(
         selection=lessons,
         objectives=[Entropy(), Alignment(alignment), Clarity(clarity)],
         penalties=[WeightEnsembling(0.98)],
+        # Two objects, since one for both kinds of task marks an optimizer as the caller's own.
         update=AnchoredUpdate(quick, partial(quick), lr, estimate=estimate),
         reset=Recall(blocks=blocks, estimate=estimate, capacity=domains),
     )

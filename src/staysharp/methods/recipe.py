@@ -12,7 +12,7 @@ from staysharp.parts.policies import Never, Policy
 from staysharp.parts.readouts import Readout
 from staysharp.parts.selection import Selection
 from staysharp.parts.statistics import BatchStatistics, Statistics
-from staysharp.parts.updates import Update
+from staysharp.parts.updates import Update, trial
 
 
 @dataclass(eq=False, kw_only=True)
@@ -54,7 +54,7 @@ class Recipe(Part):
                 "normalization layers were fused on export, load the unfused model; otherwise try 'eta'."
             )
         if self.objectives:
-            self.update.warm_up()
+            trial(self.update.small)  # now, or its imports would stall a batch
 
 
 Method = Callable[..., Recipe]

@@ -58,9 +58,8 @@ class Screen(Part):
             require_number("repeat_tolerance", self.tolerance)
 
     def __call__(self, images: Tensor, normalization: Normalization | None) -> tuple[list[bool], list[bool]]:
-        images = (
-            images.contiguous()
-        )  # extremes over the planes of a channels-last batch are five times slower
+        # Extremes over the planes of a channels-last batch are five times slower.
+        images = images.contiguous()
         flat = images.flatten(1)
         columns = [flat.amin(1), flat.amax(1)]
         if self.tolerance is not None and images.ndim == 4:

@@ -27,6 +27,11 @@ def sgd(lr: float, *, nesterov: bool = False) -> MakeOptimizer:
     return partial(SGD, lr=lr, momentum=0.9, nesterov=nesterov)
 
 
+def trial(make: MakeOptimizer) -> Optimizer:
+    """An optimizer with nothing to train. A process's first takes a second or two to import much of PyTorch."""
+    return make([nn.Parameter(torch.zeros(1))])
+
+
 ADAM, PLAIN_SGD = adam(1e-3), sgd(2.5e-4)
 
 
@@ -51,16 +56,12 @@ class Update(Part):
 
     def use(self, make: MakeOptimizer) -> None:
         """Take the caller's optimizer for every task."""
-        if not callable(make) or not isinstance(make([nn.Parameter(torch.zeros(1))]), Optimizer):
+        if not callable(make) or not isinstance(trial(make), Optimizer):
             raise OptionError(
                 "optimizer must be a function from parameters to an optimizer, such as "
                 "functools.partial(torch.optim.SGD, lr=2.5e-4, momentum=0.9)."
             )
         self.small = self.large = make
-
-    def warm_up(self) -> None:
-        """A process's first optimizer takes a second or two to import its machinery, which would stall a batch."""
-        self.small([nn.Parameter(torch.zeros(1))])
 
     def maker(self, step: Step) -> MakeOptimizer:
         return self.small if step.small else self.large
@@ -104,7 +105,7 @@ class _Described:
     make: MakeOptimizer
 
     def describe(self) -> dict[str, Any]:
-        optimizer = self.make([nn.Parameter(torch.zeros(1))])
+        optimizer = trial(self.make)
         routes = ("foreach", "fused", "capturable", "differentiable")
         options = {key: value for key, value in optimizer.defaults.items() if key not in routes}
         return {"optimizer": type(optimizer).__name__, **options}

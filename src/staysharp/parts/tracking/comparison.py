@@ -37,6 +37,10 @@ class Verdict(NamedTuple):
     shallow: bool = False
     winner: Pass | None = None
 
+    @property
+    def in_full(self) -> bool:
+        return bool(self.adapt) and not self.shallow
+
 
 @dataclass
 class Comparison:

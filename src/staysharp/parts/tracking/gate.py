@@ -23,6 +23,15 @@ STILL_SHIFTED = 0.7
 """After a reset, a shift of this share of the one that was last compared needs no new comparison."""
 
 
+def _least_gap(verdict: Verdict, shift: float) -> int:
+    """Images until the next review, in a young domain."""
+    if verdict.in_full:
+        return LONGEST_GAP
+    if shift < LEAST_SHIFT:
+        return 16 * BLOCK
+    return 2 * BLOCK if verdict.adapt is None else 6 * BLOCK
+
+
 @dataclass(eq=False)
 class Gate(Readout):
     """Predicts with the estimate, after a review of it where one is due.
@@ -88,14 +97,11 @@ class Gate(Readout):
         else:
             comparison = Comparison(step, self.lessons, inputs, measured, shift, in_full)
             verdict, self.gains = comparison.decide(self.gains)
-            estimate.warrant = shift if verdict.adapt and not verdict.shallow else None
-        settled = verdict.adapt and not verdict.shallow
-        least = BLOCK * (64 if settled else 16 if shift < LEAST_SHIFT else 2 if verdict.adapt is None else 6)
-        self.due = blocks.age + min(max(least, blocks.age), LONGEST_GAP)
+            estimate.warrant = shift if verdict.in_full else None
+        self.due = blocks.age + min(max(_least_gap(verdict, shift), blocks.age), LONGEST_GAP)
         if verdict.adapt is not False and usable and estimate.shallow == verdict.shallow:
-            if (
-                estimate.count <= SHORT_HORIZON
-            ):  # a young estimate needs fresh statistics more than it has learned
+            # What has been learned stands, but a young estimate needs fresh statistics too.
+            if estimate.count <= SHORT_HORIZON:
                 estimate.add(network.weights.source, verdict.moments, BLOCK)
             return None
         estimate.drop()
