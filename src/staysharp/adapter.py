@@ -9,12 +9,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from staysharp import storage
-from staysharp.engine import Engine, StepReport
+from staysharp import migrations, storage
+from staysharp.engine import Engine
 from staysharp.errors import InputError, StateError
 from staysharp.model.outputs import tensors_in
 from staysharp.parts.screen import shape_advice
 from staysharp.state import describe, differences, moved
+from staysharp.step_report import StepReport
 
 
 @contextmanager
@@ -139,6 +140,7 @@ class Adapter(nn.Module):
         network, state = self._engine.network, self._engine.state
         if content["model"] != network.fingerprint:
             raise StateError(f"{origin} was saved from another model: the source weights differ.")
+        migrations.upgrade(content, network.weights)
         difference = next(differences(content["recipe"], self.describe()), None)
         if difference is not None:
             raise StateError(f"{origin} was saved from another recipe: {difference}.")

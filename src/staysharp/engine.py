@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,32 +13,20 @@ from staysharp.errors import InputError
 from staysharp.methods import Recipe
 from staysharp.model.network import Inputs, Network, Pass
 from staysharp.model.norms import Moments
-from staysharp.model.outputs import map_tensors, take_rows, with_logits
+from staysharp.model.outputs import join_rows, map_tensors, take_rows, with_logits
 from staysharp.parts.readouts import Prediction
 from staysharp.parts.screen import Screen, as_batch
 from staysharp.parts.source import SourceData
 from staysharp.parts.step import Normalization, Step, Student
+from staysharp.parts.tracking.lanes import NO_LANE, Lanes
 from staysharp.state import State
+from staysharp.step_report import StepReport, joined
 
 logger = logging.getLogger("staysharp")
 STALL = 20
 """Warn when this many batches in a row have had no image selected."""
-
-
-@dataclass(frozen=True)
-class StepReport:
-    """What happened during a call of the adapter."""
-
-    updated: bool = False
-    reset: bool = False
-    reset_before: bool = False
-    """Whether the reset came before the batch was predicted, rather than after it was learned from."""
-    signals: dict[str, float] = field(default_factory=dict)
-    skipped: tuple[int, ...] = ()
-    """The images that nothing was learned from because they are blank, repeats, or not finite."""
-    probabilities: Tensor | None = field(default=None, repr=False, compare=False)
-    """Confidences for each image and class, meaningful for every method."""
-    mean_features: Tensor | None = field(default=None, repr=False, compare=False)
+WHOLE_STREAM = ("screen.", "student.batches", "student.seed", "recipe.lanes.")
+"""The fields that lanes share."""
 
 
 class _OverflowError(Exception):
@@ -78,6 +66,47 @@ class Engine:
             output, probabilities = take_rows((stand_in.output, stand_in.probabilities), slice(0), 2)
             return _returned(output, inputs), StepReport(probabilities=probabilities)
         sound, fresh = self.screen(inputs.images, self.normalization)
+        lanes = self.recipe.lanes if self.network.norms.layers else None
+        pixels = inputs.images.to(self.network.dtype)
+        routes = lanes and lanes.route(pixels, fresh if learn else [False] * len(fresh))
+        if lanes and routes:
+            output, report = self._by_lane(lanes, routes, inputs, sound, fresh, learn)
+        else:
+            output, report = self._guarded(inputs, sound, fresh, learn)
+            if lanes and learn and any(fresh):
+                lanes.watch(pixels, fresh, steady=bool(report.signals.get("adapted")) and not report.reset)
+        self.student.batches += 1
+        return output, report
+
+    def _by_lane(
+        self,
+        lanes: Lanes,
+        routes: list[int],
+        inputs: Inputs,
+        sound: list[bool],
+        fresh: list[bool],
+        learn: bool,
+    ) -> tuple[Any, StepReport]:
+        undivided, states = self.state.snapshot(), [*lanes.states, {}]  # the last is for NO_LANE
+        shared = {key: value for key, value in undivided.items() if key.startswith(WHOLE_STREAM)}
+        groups, answers = [], []
+        for lane in sorted(set(routes)):
+            rows = [row for row, route in enumerate(routes) if route == lane]
+            self.state.restore(self.state.initial | states[lane] | shared)
+            own = [sound[row] for row in rows], [fresh[row] for row in rows]
+            answers.append(self._guarded(inputs[torch.tensor(rows)], *own, learn and lane != NO_LANE))
+            states[lane] = {key: value for key, value in self.state.snapshot().items() if key not in shared}
+            groups.append(rows)
+        self.state.restore(undivided)
+        lanes.states = states[:NO_LANE]
+        outputs, reports = zip(*answers, strict=True)
+        report = joined(reports, groups)
+        report.signals["lanes"] = float(len(lanes.states))
+        return join_rows(outputs, groups), report
+
+    def _guarded(
+        self, inputs: Inputs, sound: list[bool], fresh: list[bool], learn: bool
+    ) -> tuple[Any, StepReport]:
         before = self.state.snapshot()
         try:
             return self._answer(inputs, sound, fresh, learn)
@@ -120,7 +149,6 @@ class Engine:
             )
         if learn and any(fresh):
             report = self._learn(step, report)
-        self.student.batches += 1
         output = with_logits(
             basis.output, probabilities if self.network.anatomy.gives_probabilities else scores
         )
@@ -195,7 +223,8 @@ class Engine:
 
     def _step(self, inputs: Inputs, *, learning: bool) -> Step:
         learning = learning and bool(self.recipe.objectives) and self.recipe.selection.uses_the_batch
-        return Step(self.network, self.student, self.recipe.statistics, inputs, self.normalization, learning)
+        statistics, in_lane = self.recipe.statistics, bool(self.recipe.lanes and self.recipe.lanes.states)
+        return Step(self.network, self.student, statistics, inputs, self.normalization, learning, in_lane)
 
     def _inputs(
         self, images: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

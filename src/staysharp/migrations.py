@@ -3,10 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
+from staysharp.model.outputs import map_tensors
+from staysharp.model.weights import Weights
+
 Content = dict[str, Any]
 
 
-def _from_version_1(content: Content) -> Content:
+def _from_version_1(content: Content, _weights: Weights) -> None:
     """`auto` has one more objective, one learning rate for all tasks, other evidence at reviews, less credit."""
     recipe = content["recipe"]
     if recipe["method"] == "auto":
@@ -16,7 +21,48 @@ def _from_version_1(content: Content) -> Content:
             update["large"] = update["small"]
         content["now"] |= {"recipe.readout.gains": [], "recipe.readout.lessons.blocks.begun": True}
         content["initial"]["recipe.readout.lessons.blocks.credit"] = 0.0
-    return content
 
 
-MIGRATIONS: dict[int, Callable[[Content], Content]] = {1: _from_version_1}
+def _from_version_2(content: Content, weights: Weights) -> None:
+    """`auto` trains the first filters too. They join every vector of weights, with their source values."""
+    recipe, learned = content["recipe"], ~weights.in_filters
+    if recipe["update"]["part"] != "AnchoredUpdate" or recipe["trains"] != "norms":
+        return
+    recipe["trains"] = "norms and first filters"
+
+    def widened(old: Tensor, filling: Tensor) -> Tensor:
+        if old.shape[-1:] != (int(learned.sum()),):
+            return old
+        new = filling.to(old).expand(*old.shape[:-1], len(learned)).clone()
+        new[..., learned.to(old.device)] = old
+        return new
+
+    for fields in (content["now"], content["initial"]):
+        holders = [
+            (fields, key) for key in ("student.weights", "recipe.statistics.weights", "recipe.reset.earlier")
+        ]
+        for entry in fields.get("recipe.reset.bank", []):
+            holders += [(entry, "student"), (entry["estimate"], "weights")]
+        for holder, key in holders:
+            if holder.get(key) is not None:
+                holder[key] = widened(holder[key], weights.source)
+        # Zeros in an optimizer's running squares would make its next steps far too large.
+        key = "recipe.update.optimizers"
+        fields[key] = map_tensors(lambda old: widened(old, old.mean()), fields[key])
+        for key in (
+            "recipe.reset.sums",
+            "recipe.reset.averages",
+        ):  # ASR's squared gradients, above its weights
+            if fields.get(key) is not None:
+                count = fields["recipe.reset.age"] if key.endswith("sums") else 1
+                fields[key] = widened(fields[key], weights.source * weights.source.new_tensor([[0], [count]]))
+
+
+MIGRATIONS: dict[int, Callable[[Content, Weights], None]] = {1: _from_version_1, 2: _from_version_2}
+
+
+def upgrade(content: Content, weights: Weights) -> None:
+    """Bring the content of a file up to date, for an adapter that trains these weights."""
+    for version, migrate in MIGRATIONS.items():
+        if content["version"] <= version:
+            migrate(content, weights)

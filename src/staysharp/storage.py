@@ -13,10 +13,9 @@ from torch import Tensor
 
 from staysharp.atomic import replacing
 from staysharp.errors import StateError
-from staysharp.migrations import MIGRATIONS
 from staysharp.model.norms import Moments
 
-FORMAT, VERSION = "staysharp-state", 2
+FORMAT, VERSION = "staysharp-state", 3
 LAYOUT = "layout"
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "Moments": Moments._make}
 
@@ -44,6 +43,7 @@ def flatten(content: Any) -> dict[str, Tensor]:
 
 
 def unflatten(tensors: Mapping[str, Tensor]) -> Any:
+    """The content as it was written, and its `version`."""
     own = {name: tensor.clone() for name, tensor in tensors.items()}
 
     def decode(node: Any) -> Any:
@@ -58,10 +58,7 @@ def unflatten(tensors: Mapping[str, Tensor]) -> Any:
 
     layout = json.loads(own[LAYOUT].cpu().numpy().tobytes())
     _require_known(layout["version"], "The state")
-    content = decode(layout["content"])
-    for version in range(layout["version"], VERSION):
-        content = MIGRATIONS[version](content)
-    return content
+    return decode(layout["content"]) | {"version": layout["version"]}
 
 
 def write(path: str | os.PathLike[str], content: Any) -> None:

@@ -10,8 +10,10 @@ from staysharp.parts.penalties import WeightEnsembling
 from staysharp.parts.tracking.blocks import Blocks
 from staysharp.parts.tracking.estimate import Estimate
 from staysharp.parts.tracking.gate import Gate
-from staysharp.parts.tracking.lessons import Alignment, AnchoredUpdate, Clarity, Lessons
+from staysharp.parts.tracking.lanes import Lanes
+from staysharp.parts.tracking.lessons import Alignment, Clarity, Lessons
 from staysharp.parts.tracking.recall import Recall
+from staysharp.parts.tracking.update import AnchoredUpdate
 
 
 @register
@@ -25,6 +27,7 @@ def auto(
     alignment: float = 50.0,
     clarity: float = 8.0,
     domains: int = 32,
+    lanes: int = 8,
 ) -> Recipe:
     """Stay frozen until a shift shows, then adapt as far as it warrants. `docs/methods.md` has the reasons.
 
@@ -42,6 +45,7 @@ def auto(
         alignment: The weight of the first term.
         clarity: The weight of the second.
         domains: How many earlier domains to remember.
+        lanes: How many interleaved kinds of image may each have their own state.
     """
     blocks, estimate = Blocks(budget), Estimate()
     lessons = Lessons(blocks=blocks, estimate=estimate)
@@ -52,7 +56,8 @@ def auto(
         selection=lessons,
         objectives=[Entropy(), Alignment(alignment), Clarity(clarity)],
         penalties=[WeightEnsembling(0.98)],
-        # Two objects, since one for both kinds of task marks an optimizer as the caller's own.
-        update=AnchoredUpdate(quick, partial(quick), lr, estimate=estimate),
+        update=AnchoredUpdate(quick, quick, lr, estimate=estimate),
+        trains="norms and first filters",
         reset=Recall(blocks=blocks, estimate=estimate, capacity=domains),
+        lanes=Lanes(lanes),
     )

@@ -12,6 +12,7 @@ from staysharp.parts.policies import Never, Policy
 from staysharp.parts.readouts import Readout
 from staysharp.parts.selection import Selection
 from staysharp.parts.statistics import BatchStatistics, Statistics
+from staysharp.parts.tracking.lanes import Lanes
 from staysharp.parts.updates import Update, trial
 
 
@@ -20,7 +21,8 @@ class Recipe(Part):
     """The parts of a method. Without objectives nothing is trained.
 
     Args:
-        trains: Which weights learn: "norms", "lower norms" or "everything".
+        trains: Which weights learn: "norms", "lower norms", "norms and first filters" or "everything".
+        lanes: Gives each kind of image in a mixed stream its own state of all the other parts.
     """
 
     statistics: Statistics = field(default_factory=BatchStatistics)
@@ -31,6 +33,7 @@ class Recipe(Part):
     update: Update = field(default_factory=Update)
     trains: str = "norms"
     reset: Policy = field(default_factory=Never)
+    lanes: Lanes | None = None
 
     def __post_init__(self) -> None:
         if not self.objectives:

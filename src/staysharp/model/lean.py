@@ -5,7 +5,7 @@ convolutions only the shape of the first and the sign of the second matter. Smal
 since packing them costs more time than their memory is worth.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -23,12 +23,12 @@ Packed = Tensor | Callable[[], Tensor]
 _SHAPE_ONLY = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MaxPool2d, nn.AvgPool2d)
 
 
-def forget_inputs(model: nn.Module, chunk: int) -> None:
-    """Make the frozen convolutions and the pooling layers of a private model keep only a shape.
+def forget_inputs(modules: Iterable[nn.Module], chunk: int) -> None:
+    """Make the convolutions, which must be frozen, and the pooling layers among `modules` keep only a shape.
 
     In passes without a graph they make room on the heap, unless the input is within a `chunk` of elements.
     """
-    for module in model.modules():
+    for module in modules:
         if type(module) in _SHAPE_ONLY:
             module.forward = partial(_keeping_shapes, chunk, module.forward)
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from staysharp.model import lean
 from staysharp.model.clone import clone
+from staysharp.model.filters import sampling
 from staysharp.model.folding import Folding
 from staysharp.model.norms import BatchNorms, Moments
 from staysharp.model.outputs import logits_of, map_tensors, take_rows, tensors_in
@@ -55,6 +56,8 @@ class Pass:
     """The classifier's input, one vector per image."""
     moments: Moments
     """What the BatchNorm layers normalized with."""
+    patches: Mapping[int, Tensor] = field(default_factory=dict)
+    """Where asked for, a sample of what each of `Weights.filters` saw."""
 
     @cached_property
     def probabilities(self) -> Tensor:
@@ -95,6 +98,7 @@ class Network:
         batch_share: float | Sequence[float] = 0.0,
         *,
         moments_have_graph: bool = False,
+        patches: bool = False,
     ) -> Pass:
         """One forward pass; by default, that of the frozen model.
 
@@ -104,6 +108,7 @@ class Network:
             moments: Fixed BatchNorm statistics.
             batch_share: How far the batch's own statistics replace those, overall or layer by layer.
             moments_have_graph: Whether a loss may depend on the batch statistics that are returned.
+            patches: Whether to sample the input of the trained convolutions.
         """
         weights = self.weights.source if weights is None else weights
         moments = self.norms.stored if moments is None else moments
@@ -115,7 +120,7 @@ class Network:
         size = len(inputs)
         if fixed and self._chunks and not (inputs.args or inputs.kwargs):  # which may change what is returned
             size = max(1, int(CHUNK / (self.anatomy.growth * inputs.images[0].numel())))
-        with self._context(weights):
+        with self._context(weights), sampling(self.weights.filters if patches else {}) as seen:
             pieces = [self._call(inputs[at : at + size]) for at in range(0, len(inputs), size)]
         if not self._folding.held():
             return self.run(inputs, weights, moments, batch_share)
@@ -124,7 +129,7 @@ class Network:
         logits = logits_of(output).to(self.dtype).nan_to_num(torch.nan, torch.inf, -1e4)
         if self.anatomy.gives_probabilities:
             logits = logits.clamp(min=1e-30).log()
-        return Pass(output, logits, features.to(self.dtype), self.norms.used(moments))
+        return Pass(output, logits, features.to(self.dtype), self.norms.used(moments), seen)
 
     def meet(self, inputs: Inputs) -> None:
         """Examine the model, once, on input shaped like this."""
@@ -196,8 +201,9 @@ class Network:
         for layer in self._working.modules():
             if isinstance(layer, nn.GroupNorm):
                 layer.register_forward_pre_hook(_default_layout_if_first)
+        frozen = set(self._working.modules()) - set(self.weights.filters.values())
         if self._channels_last and self._frozen_convolutions:
-            for weight in (c._parameters.get("weight") for c in convolutions):
+            for weight in (c._parameters.get("weight") for c in frozen.intersection(convolutions)):
                 if weight is not None:
                     weight.data = weight.data.to(memory_format=torch.channels_last)
         if anatomy.convolutions:
@@ -206,7 +212,7 @@ class Network:
                 self._folding.give_up()
         self._chunks = self.device.type == "cpu" and same_output(one_by_one)
         if self._frozen_convolutions and self.weights.sizes:
-            lean.forget_inputs(self._working, CHUNK)
+            lean.forget_inputs(frozen, CHUNK)
         self._bfloat16 = self._wants_bfloat16
 
     def _context(self, weights: Tensor) -> AbstractContextManager[Any]:

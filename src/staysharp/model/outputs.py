@@ -1,10 +1,11 @@
 """Logits in and out of whatever structure a model returns."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import is_dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from staysharp.errors import ModelError
@@ -83,3 +84,16 @@ def take_rows(structure: Any, rows: Tensor | slice, size: int) -> Any:
         return tensor[rows.to(tensor.device) if isinstance(rows, Tensor) else rows]
 
     return map_tensors(take, structure)
+
+
+def join_rows(structures: Sequence[Any], groups: Sequence[Sequence[int]]) -> Any:
+    """Undo `take_rows` for groups that cover a batch. What has no row for each image comes from the first."""
+    order = torch.tensor([row for rows in groups for row in rows]).argsort()
+
+    def join(*tensors: Tensor) -> Tensor:
+        pairs = zip(tensors, groups, strict=True)
+        if any(tensor.shape != (len(rows), *tensors[0].shape[1:]) for tensor, rows in pairs):
+            return tensors[0]
+        return torch.cat(tensors)[order.to(tensors[0].device)]
+
+    return map_tensors(join, *structures)

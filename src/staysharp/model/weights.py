@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from staysharp.errors import look_up
+from staysharp.model.filters import first_filters
 from staysharp.model.norms import affine_names, install
 
 Place = tuple[str, str]
@@ -27,6 +28,13 @@ def _lower_norms(model: nn.Module) -> list[Place]:
     return [place for place in norms if place[0] != "norm" and not any(t in place[0] for t in _TOP)] or norms
 
 
+def _norms_and_first_filters(model: nn.Module) -> list[Place]:
+    order = {path: index for index, (path, _) in enumerate(model.named_modules())}
+    norms = _norms(model)
+    filters = [(path, "weight") for path in first_filters(model)] if norms else []
+    return sorted(norms + filters, key=lambda place: order[place[0]])
+
+
 def _everything(model: nn.Module) -> list[Place]:
     places = []
     for path, module in model.named_modules():
@@ -39,6 +47,7 @@ TRAINS: dict[str, Callable[[nn.Module], list[Place]]] = {
     "nothing": lambda _model: [],
     "norms": _norms,
     "lower norms": _lower_norms,
+    "norms and first filters": _norms_and_first_filters,
     "everything": _everything,
 }
 
@@ -56,10 +65,19 @@ class Weights:
         self._shapes = [tensor.shape for tensor in tensors]
         self.sizes = [tensor.numel() for tensor in tensors]
         self.source = torch.cat([like.new_empty(0), *(tensor.flatten() for tensor in tensors)])
+        self.in_filters = torch.zeros_like(self.source, dtype=torch.bool)
+        for index in self.filters:
+            self.in_filters.split(self.sizes)[index].fill_(True)
 
     def rebind(self, model: nn.Module) -> None:
         """Make `use` act on this copy of the model."""
         self._homes = [[(model.get_submodule(path), name) for path, name in group] for group in self._places]
+        self.filters = {
+            index: module
+            for index, ((module, name), *_) in enumerate(self._homes)
+            if isinstance(module, nn.Conv2d) and name == "weight"
+        }
+        """The convolutions whose weight is trained, by its place among the tensors."""
         self._installed: Tensor | None = None
 
     def use(self, vector: Tensor) -> None:

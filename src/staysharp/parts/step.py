@@ -49,6 +49,8 @@ class Step:
     normalization: Normalization | None = None
     learning: bool = True
     """Whether passes of the student carry a graph."""
+    in_lane: bool = False
+    """Whether these are the images of one lane of a divided stream."""
     from_memory: bool = False
     """Whether these are remembered images rather than the batch to predict."""
     label: str = ""

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from staysharp.adapter import Adapter
-from staysharp.engine import StepReport
 from staysharp.errors import OptionError
 from staysharp.predict.frames import Frame
 from staysharp.predict.rows import Guess, Row
+from staysharp.step_report import StepReport
 from staysharp.zoo import Preprocessing
 
 

@@ -12,7 +12,7 @@ from staysharp.sizes import is_imagenet_size
 BLOCK = 64
 """Images per decision. Fewer make the statistics of late layers too noisy."""
 MOST_CREDIT, FIRST_LESSONS = 24 * BLOCK, 4
-MEASURING_COST = 1.3
+MEASURING_COST, LEARNING_COST = 1.3, 3.2
 """Work is counted in forward passes of one image with fixed statistics."""
 
 
@@ -22,8 +22,7 @@ def lesson_size(images: Tensor) -> int:
 
 
 def lesson_cost(images: Tensor) -> float:
-    """A lesson cannot run in chunks, which costs more where its activations overflow the cache."""
-    return lesson_size(images) * (3.2 if is_imagenet_size(images.shape[2:]) else 2.8)
+    return lesson_size(images) * LEARNING_COST
 
 
 @dataclass(eq=False)

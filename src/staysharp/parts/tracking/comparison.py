@@ -2,32 +2,30 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from staysharp.model.network import Inputs, Pass
+from staysharp.model.network import Pass
 from staysharp.model.norms import Moments
-from staysharp.parts.step import Step
+from staysharp.parts.tracking import skew
 from staysharp.parts.tracking.blocks import BLOCK
-from staysharp.parts.tracking.estimate import shallow_layers
-from staysharp.parts.tracking.evidence import FILLABLE, SKEW, clarity, concentration, in_runs
-from staysharp.parts.tracking.lessons import Lessons
+from staysharp.parts.tracking.candidates import Candidates
+from staysharp.parts.tracking.evidence import FILLABLE, clarity, in_runs
 
 LEAST_SHIFT, LEAST_SKEWED_SHIFT = 0.008, 0.03
 """Below these, the early layers' variances differ from the stored ones no more than on clean images."""
 EVEN_SHIFT = 0.1
 """At this shift any gain in clarity justifies adapting."""
+LANE_GAIN = 0.04
+"""Kinds that look alike share a lane, and the mildest pays for adapting it. So a lane needs this clear a gain."""
+DOUBT = 2
+"""Class mixes outlast shifts, and a block of one hard class can look fair. So a skew ends after this many."""
 SURE = 0.9
 """On skewed classes, a frozen model this confident stays."""
-LINGERING_COLLAPSE = 0.1
-"""The skew that a severe shift can leave in the predictions once the early layers are mended."""
 DECISIVE = 0.1
 """A gain in clarity from the first half that the second is not likely to rival, and need not be asked to."""
-SLIGHT_SKEW = 0.03
-"""Divided by the root of the number of classes, the skew at which late statistics begin to do harm."""
 
 
 class Verdict(NamedTuple):
@@ -43,38 +41,51 @@ class Verdict(NamedTuple):
 
 
 @dataclass
-class Comparison:
-    """One block under the stored statistics, under measured ones, and under measured ones in early layers only.
+class Comparison(Candidates):
+    """Judges the candidates, and leaves in the estimate what later reviews need to know of the result.
 
     Mending the early layers undoes a shift and leaves a skew, whereas late statistics erase both. So what the
     first half gains is owed to the shift, and what only the second half gains may be owed to the classes.
     """
 
-    step: Step
-    lessons: Lessons
-    inputs: Inputs
-    measured: Pass
     shift: float
     in_full: bool
     """Whether every layer adapts at present."""
 
     def decide(self, earlier: list[Tensor]) -> tuple[Verdict, list[Tensor]]:
         """The verdict on this and the `earlier` gains in clarity, and the gains to keep for next time."""
+        estimate = self.lessons.estimate
         ordered = in_runs(self.measured.logits) or self.lessons.came_in_runs()  # one block may hide its order
-        fillable = self.step.classes <= FILLABLE
-        if (ordered or fillable or self.lessons.skewed(self._frozen.probabilities)) and self._skewed():
-            return self._verdict(self._worth_it_on_skew(), True, self._half), []
-        first = self._half if ordered or fillable else self._full
-        gain = self._clarity(first) - self._clarity(self._frozen)
-        last = first if ordered or gain.mean() > DECISIVE else self._full
-        skew = torch.full_like(gain, self._lasting_skew(first))
-        kept = [*earlier[-7:], torch.stack([gain, self._clarity(last) - self._clarity(first), skew])]
-        early, late, skew = torch.cat(kept, 1)
-        if not fillable or self._surely_fair(float(skew.mean()), len(kept)):
-            gain, shallow = early + late, ordered
+        if not ordered and skew.still_collapsed(self):
+            verdict, kept = Verdict(True, self.measured.moments), list[Tensor]()
+        elif self._skewed(ordered):
+            estimate.doubt = DOUBT
+            verdict, kept = self._verdict(self._worth_it_on_skew(), True, self.half), []
+        else:
+            estimate.doubt = max(0, estimate.doubt - (not ordered))  # runs alone may be a shift in mid-block
+            verdict, kept = self._by_clarity(ordered, earlier)
+        estimate.warrant, estimate.collapse, estimate.leeway = (
+            (self.shift, skew.of_frozen(self), skew.leeway(self)) if verdict.in_full else (None, 0.0, 0.0)
+        )
+        return verdict, kept
+
+    def _skewed(self, ordered: bool) -> bool:
+        possible = ordered or self.step.classes <= FILLABLE or self.lessons.skewed(self.frozen.probabilities)
+        return possible and skew.is_clear(self, expected=ordered or self.lessons.estimate.doubt > 0)
+
+    def _by_clarity(self, ordered: bool, earlier: list[Tensor]) -> tuple[Verdict, list[Tensor]]:
+        fillable, shallow = self.step.classes <= FILLABLE, ordered or self.lessons.estimate.doubt > 0
+        first = self.half if ordered or fillable else self.full
+        gain = self._clarity(first) - self._clarity(self.frozen)
+        last = first if ordered or gain.mean() > DECISIVE else self.full
+        left = torch.full_like(gain, skew.lasting(self, first))
+        kept = [*earlier[-7:], torch.stack([gain, self._clarity(last) - self._clarity(first), left])]
+        early, late, left = torch.cat(kept, 1)
+        if not fillable or skew.is_absent(float(left.mean()), self.step.classes, len(kept)):
+            gain = early + late
         else:  # on clean, skewed input the first half takes a part of the second's false gain
-            gain = early - late.mean().clamp(min=0) / 3
-            shallow = ordered or self._mildly_skewed(*(float(x.mean()) for x in (early, late, skew)))
+            gain, means = early - late.mean().clamp(min=0) / 3, [float(x.mean()) for x in (early, late, left)]
+            shallow = shallow or (means[0] < DECISIVE and skew.may_be_slight(self, *means))
         margin = self.step.signals["margin"] = float(gain.mean()) - self._bar()
         error = float(gain.std()) / math.sqrt(len(gain))
         # The first half alone risks little, so it needs less evidence.
@@ -89,70 +100,21 @@ class Comparison:
         """The gain in clarity that justifies adapting. Learning will add to it: more after a larger shift,
         and with many classes.
         """
+        if self.step.in_lane:
+            return LANE_GAIN
         # Plain images look shifted even when clean, so there a small shift says less.
-        slope = 0.003 if self._in_views else 0.015 if self.step.classes <= FILLABLE else 0.03
+        slope = 0.003 if self.in_views else 0.015 if self.step.classes <= FILLABLE else 0.03
         return slope * max(-2, math.log(EVEN_SHIFT / self.shift))
-
-    def _skewed(self) -> bool:
-        before, after = (self.lessons.skew(each.probabilities) for each in (self._frozen, self._half))
-        mostly_mended = after < before / 2 and not self.lessons.estimate.shallow
-        return after > (LINGERING_COLLAPSE if mostly_mended else SKEW)
-
-    def _lasting_skew(self, mended: Pass) -> float:
-        """The skew of `mended`, less the quarter of a collapse that mending leaves."""
-        even = max(concentration(self.measured.probabilities), 1 / self.step.classes)
-        return (
-            concentration(mended.probabilities)
-            - even
-            - (concentration(self._frozen.probabilities) - even) / 4
-        )
-
-    def _surely_fair(self, skew: float, blocks: int) -> bool:
-        error = math.sqrt(2 / blocks) / BLOCK
-        return skew * self.step.classes**0.5 + error < SLIGHT_SKEW
-
-    def _mildly_skewed(self, early: float, late: float, skew: float) -> bool:
-        """Whether a slight skew may explain the second half's gain.
-
-        Class mixes outlast shifts, so it takes twice the evidence where the mix was fair until now.
-        """
-        lessons, limit = self.lessons, SLIGHT_SKEW / self.step.classes**0.5
-        looked_fair = lessons.recent is not None and lessons.skew(lessons.recent) < limit
-        was_fair = lessons.estimate.warrant is not None or (looked_fair and not lessons.estimate.shallow)
-        slack = 2 if was_fair else 1
-        return early < DECISIVE and (slack * early < 1.5 * late or skew > slack * limit)
 
     def _worth_it_on_skew(self) -> bool:
         """Clarity would reward erasing the skew, so go by confidence. The prior makes up for a small loss."""
         before, after = (
-            float(each.probabilities.square().sum(1).mean()) for each in (self._frozen, self._half)
+            float(each.probabilities.square().sum(1).mean()) for each in (self.frozen, self.half)
         )
-        in_doubt = self.shift > LEAST_SKEWED_SHIFT and before < SURE
-        return in_doubt and before - after < 0.05 + 0.03 * math.log(self.shift / 0.02)
+        established = self.lessons.estimate.count > BLOCK  # one block of one class should not overturn it
+        bearable = (0.15 if established else 0.05) + 0.03 * math.log(self.shift / 0.02)
+        return self.shift > LEAST_SKEWED_SHIFT and before < SURE and before - after < bearable
 
     def _verdict(self, adapt: bool | None, shallow: bool, rival: Pass) -> Verdict:
-        moments = self._half.moments if shallow else self.measured.moments
-        return Verdict(adapt, moments, shallow, rival if adapt else self._frozen)
-
-    @property
-    def _in_views(self) -> bool:
-        return self.lessons.estimate.takes_views(self.inputs.images)
-
-    @cached_property
-    def _frozen(self) -> Pass:
-        return self._run(None)
-
-    @cached_property
-    def _half(self) -> Pass:
-        norms = self.step.network.norms
-        early = sum(norms.sizes[: shallow_layers(self.step.network)])
-        pairs = zip(self.measured.moments, norms.stored, strict=True)
-        return self._run(Moments(*(torch.cat([new[:early], old[early:]]) for new, old in pairs)))
-
-    @cached_property
-    def _full(self) -> Pass:
-        return self._run(self.measured.moments) if self._in_views else self.measured
-
-    def _run(self, moments: Moments | None) -> Pass:
-        self.lessons.blocks.spend(BLOCK)
-        return self.step.network.run(self.inputs, moments=moments)
+        moments = self.half.moments if shallow else self.measured.moments
+        return Verdict(adapt, moments, shallow, rival if adapt else self.frozen)

@@ -32,8 +32,14 @@ class Estimate(Statistics):
     moments: Moments | None = state(on_reset="keep")
     shallow: bool = state(False, on_reset="keep")
     """Whether only the first half of the layers adapt, because the classes may be skewed."""
+    doubt: int = state(0, on_reset="keep")
+    """How many more comparisons must find the classes fair, since one found them skewed."""
     warrant: float | None = state(on_reset="keep")
     """The size of the shift when adapting every layer last won a comparison."""
+    collapse: float = state(0.0, on_reset="keep")
+    """The skew of the frozen model's predictions at that comparison."""
+    leeway: float = state(0.0)
+    """The skew that its shift may leave in any prediction."""
     votes: float = state(0.0, on_reset="keep")
     """Evidence that views as in training, rather than plain images, match the stored statistics."""
 
@@ -48,7 +54,7 @@ class Estimate(Statistics):
         if not step.from_memory:
             return super().run(step, inputs, weights)
         result = step.network.run(
-            inputs, weights, batch_share=self._shares(step.network), moments_have_graph=True
+            inputs, weights, batch_share=self._shares(step.network), moments_have_graph=True, patches=True
         )
         moments = Moments(*(values.detach() for values in result.moments))
         if self.outdated(moments, step.network):

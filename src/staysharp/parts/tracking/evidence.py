@@ -58,5 +58,16 @@ def gaps(moments: Moments, network: Network) -> tuple[Tensor, Tensor]:
     return _layer_means(means, sizes), _layer_means(variances.square(), sizes)
 
 
+def fading(moments: Moments, network: Network) -> float:
+    """How much variance the layers past the middle lack, as a log ratio, though all before them are mended.
+
+    A shift that destroys detail leaves them little to respond to. Skewed classes fade only the last layers.
+    """
+    ratios = (network.norms.stored.variance + 1e-5) / (moments.variance + 1e-5)
+    layers = _layer_means(ratios.log(), network.norms.sizes)
+    middle = layers[(len(layers) + 1) // 2 : len(layers) * 5 // 6]
+    return float(middle.sum()) / max(1, len(middle))
+
+
 def _layer_means(values: Tensor, sizes: list[int]) -> Tensor:
     return torch.stack([piece.mean() for piece in values.split(sizes)])

@@ -23,13 +23,13 @@ STILL_SHIFTED = 0.7
 """After a reset, a shift of this share of the one that was last compared needs no new comparison."""
 
 
-def _least_gap(verdict: Verdict, shift: float) -> int:
-    """Images until the next review, in a young domain."""
+def _least_gap(verdict: Verdict, shift: float, first: bool) -> int:
+    """Images until the next review, in a young domain. Its `first` block may straddle the shift and mislead."""
     if verdict.in_full:
         return LONGEST_GAP
     if shift < LEAST_SHIFT:
         return 16 * BLOCK
-    return 2 * BLOCK if verdict.adapt is None else 6 * BLOCK
+    return 2 * BLOCK if verdict.adapt is None or (first and verdict.shallow) else 6 * BLOCK
 
 
 @dataclass(eq=False)
@@ -91,14 +91,14 @@ class Gate(Readout):
         if not self.reviews:
             verdict = Verdict(True, measured.moments)
         elif shift < LEAST_SHIFT:
-            verdict = Verdict(False, measured.moments)
+            verdict, estimate.collapse = Verdict(False, measured.moments), 0.0
         elif in_full and not self.due and shift > STILL_SHIFTED * (estimate.warrant or math.inf):
             verdict = Verdict(True, measured.moments)
         else:
             comparison = Comparison(step, self.lessons, inputs, measured, shift, in_full)
             verdict, self.gains = comparison.decide(self.gains)
-            estimate.warrant = shift if verdict.in_full else None
-        self.due = blocks.age + min(max(_least_gap(verdict, shift), blocks.age), LONGEST_GAP)
+        gap = _least_gap(verdict, shift, first=not (self.due or estimate.doubt))
+        self.due = blocks.age + min(max(gap, blocks.age), LONGEST_GAP)
         if verdict.adapt is not False and usable and estimate.shallow == verdict.shallow:
             # What has been learned stands, but a young estimate needs fresh statistics too.
             if estimate.count <= SHORT_HORIZON:

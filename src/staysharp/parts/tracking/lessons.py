@@ -1,24 +1,23 @@
-"""When the default recipe learns, on what loss, and by how large a step."""
+"""When the default recipe learns, and on what loss."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from staysharp.parts.base import require_number, state
-from staysharp.parts.losses import entropy
 from staysharp.parts.objectives import Objective
-from staysharp.parts.selection import NonRedundant, reliability_margin
+from staysharp.parts.selection import NonRedundant
 from staysharp.parts.step import Step
 from staysharp.parts.tracking.blocks import BLOCK, MEASURING_COST, Blocks, lesson_cost, lesson_size
 from staysharp.parts.tracking.estimate import Estimate
 from staysharp.parts.tracking.evidence import FILLABLE, SKEW, clarity, concentration, gaps, in_runs
-from staysharp.parts.updates import MakeOptimizer, Update, sgd
 
 GROSS_SKEW = 0.25
-LONGEST_GAP = 24 * BLOCK
-USUAL_SIZE, FULL_RATE_IMAGES = 0.22, 8 * BLOCK
+LONGEST_GAP = 8 * BLOCK
+SOFTER = 2.0
+"""Among few classes most predictions are sure, and teach only at a higher temperature."""
 
 
 def cautious(step: Step) -> bool:
@@ -59,7 +58,8 @@ class Lessons(NonRedundant):
 
     def unfair(self, step: Step) -> bool:
         """Whether the recent predictions are skewed or, where that would spoil statistics, come in runs."""
-        return self.skewed(self.recent) or (bool(step.network.norms.layers) and self.came_in_runs())
+        skewed = self.skew(self.recent) > SKEW + self.estimate.leeway
+        return skewed or (bool(step.network.norms.layers) and self.came_in_runs())
 
     def came_in_runs(self) -> bool:
         if self.recent is None or len(self.recent) < BLOCK:
@@ -118,31 +118,5 @@ class Clarity(Objective):
     def loss(self, step: Step) -> Tensor:
         if cautious(step):
             return step.weights.new_zeros(())
-        return -self.weight * clarity(step.live.logits, step.live.probabilities).mean()
-
-
-@dataclass(eq=False)
-class AnchoredUpdate(Update):
-    """Takes large steps only where stored statistics hold the weights in place.
-
-    Without them, a step shrinks with the share of images that the model is unsure of, which is small on clean
-    input. Adam ignores the size of the weights, so steps are scaled down for a model with small ones. They also
-    shrink as a domain lasts, since their noise then costs more than their speed gains.
-    """
-
-    estimate: Estimate = field(default_factory=Estimate)
-
-    def maker(self, step: Step) -> MakeOptimizer:
-        return sgd(1e-3) if cautious(step) and not self._callers_own else super().maker(step)
-
-    def apply(self, step: Step, gradients: Sequence[Tensor], rate: float = 1.0) -> bool:
-        if not (cautious(step) or self._callers_own):
-            size = float(step.network.weights.source.square().mean().sqrt())
-            rate *= min(1, size / USUAL_SIZE) * min(1, FULL_RATE_IMAGES / float(self.estimate.count)) ** 0.5
-            if not step.network.norms.layers:
-                rate *= float((entropy(step.live.logits) > reliability_margin(step.classes)).float().mean())
-        return super().apply(step, gradients, rate)
-
-    @property
-    def _callers_own(self) -> bool:
-        return self.small is self.large
+        logits = step.live.logits / (SOFTER if step.classes <= FILLABLE else 1)
+        return -self.weight * clarity(logits, step.live.probabilities).mean()

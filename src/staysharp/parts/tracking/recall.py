@@ -46,7 +46,7 @@ class Recall(Pixels):
 
     def leaving(self, step: Step) -> None:
         if self.capacity and self.estimate.active and not self.estimate.shallow:
-            names = ("count", "weights", "moments", "shallow", "warrant")
+            names = ("count", "weights", "moments", "shallow", "warrant", "collapse", "leeway")
             kept = {name: getattr(self.estimate, name) for name in names}
             entry = {"domain": self.domain, "student": step.student.weights, "estimate": kept}
             self.bank = [*self.bank, entry][-self.capacity :]

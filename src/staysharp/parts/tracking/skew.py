@@ -1,0 +1,69 @@
+"""Why predictions favour few classes: a skew of the classes themselves, or a collapse under a severe shift.
+
+Mending the early layers undoes most of a collapse and leaves a skew. The rules here deal with the rest.
+"""
+
+import math
+
+from staysharp.model.network import Pass
+from staysharp.parts.tracking.blocks import BLOCK
+from staysharp.parts.tracking.candidates import Candidates
+from staysharp.parts.tracking.evidence import SKEW, concentration, fading
+
+LINGERING_COLLAPSE, DEEPEST_COLLAPSE = 0.1, 0.2
+"""What a collapse can leave once the early layers are mended: as a rule, and at most."""
+SLIGHT_FADING, FADED_COLLAPSE = 0.05, 1.5
+"""Fading beyond the first can leave this multiple of itself as a collapse too."""
+SLIGHT_SKEW = 0.03
+"""Divided by the root of the number of classes, the skew at which late statistics begin to do harm."""
+
+
+def of_frozen(block: Candidates) -> float:
+    return block.lessons.skew(block.frozen.probabilities)
+
+
+def leeway(block: Candidates) -> float:
+    """The skew that this shift may leave in predictions, however fair the classes."""
+    return FADED_COLLAPSE * max(0, fading(block.measured.moments, block.step.network) - SLIGHT_FADING)
+
+
+def still_collapsed(block: Candidates) -> bool:
+    """Whether the frozen model goes on favouring few classes, as it did while they were known to be fair.
+
+    As such a shift deepens, the first half mends less of it, and a block alone would pass for skewed.
+    """
+    known = block.lessons.estimate.collapse
+    if known < 2 * SKEW or of_frozen(block) < known / 2:
+        return False
+    return block.lessons.skew(block.half.probabilities) < min(DEEPEST_COLLAPSE, 0.7 * of_frozen(block))
+
+
+def is_clear(block: Candidates, *, expected: bool) -> bool:
+    """Whether the classes are skewed. Unless that is `expected`, it must exceed what a collapse could leave."""
+    before, after = of_frozen(block), block.lessons.skew(block.half.probabilities)
+    return after > (
+        SKEW if expected else max(SKEW + leeway(block), LINGERING_COLLAPSE * (after < before / 2))
+    )
+
+
+def lasting(block: Candidates, mended: Pass) -> float:
+    """The skew of `mended`, less the quarter of a collapse that mending leaves."""
+    even = max(concentration(block.measured.probabilities), 1 / block.step.classes)
+    return concentration(mended.probabilities) - even - (concentration(block.frozen.probabilities) - even) / 4
+
+
+def is_absent(skew: float, classes: int, blocks: int) -> bool:
+    """Whether a `lasting` skew, as the mean over several blocks, is surely harmless."""
+    return skew * classes**0.5 + math.sqrt(2 / blocks) / BLOCK < SLIGHT_SKEW
+
+
+def may_be_slight(block: Candidates, early: float, late: float, skew: float) -> bool:
+    """Whether a slight skew may explain the second half's gain.
+
+    Class mixes outlast shifts, so it takes twice the evidence where the mix was fair until now.
+    """
+    lessons, limit = block.lessons, SLIGHT_SKEW / block.step.classes**0.5
+    looked_fair = lessons.recent is not None and lessons.skew(lessons.recent) < limit
+    was_fair = lessons.estimate.warrant is not None or (looked_fair and not lessons.estimate.shallow)
+    slack = 2 if was_fair else 1
+    return slack * early < 1.5 * late or skew > slack * limit
