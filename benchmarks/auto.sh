@@ -36,6 +36,7 @@ ablation() {
     for option in budget=0.45,0 views=false alignment=0 clarity=0 domains=0; do
         cifar ablation $extra --stream recurring --option laps=2 --option $option
     done
+    cifar ablation $extra --stream mixed --option lanes=8,1
     cifar ablation $extra --stream correlated --option prior_correction=true,false
     cifar ablation --stream clean --images-per-domain 1920 --method auto --option gate=true,false --option sort=false,true
 }

@@ -26,6 +26,18 @@ class Net(nn.Module):
         return self.fc(self.dropout(self.features(images)))
 
 
+class Deep(Net):
+    """With six BatchNorm layers, so that `auto` trains `conv1` and `conv2`."""
+
+    def __init__(self):
+        super().__init__()
+        self.bn = nn.Sequential(*(nn.BatchNorm2d(8) for _ in range(4)))
+
+    def features(self, images):
+        x = self.bn1(self.conv1(images)).relu()
+        return nn.functional.adaptive_avg_pool2d(self.bn(self.bn2(self.conv2(x)) + x), 2).flatten(1)
+
+
 def make(kind=Net, *args, seed=0, **kwargs):
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
@@ -44,6 +56,14 @@ def batches(count, size=16, side=8, seed=0, shift=0.0):
     coarse = torch.randn(count * size, 3, 2, 2, generator=generator)
     grain = 0.3 * torch.randn(count * size, 3, side, side, generator=generator)
     return list((nn.functional.interpolate(coarse, side, mode="bilinear") + grain + shift).split(size))
+
+
+def two_kinds(count, size=64, seed=0):
+    """Batches in which every other picture is faint and bright."""
+    stream = batches(count, size, seed=seed)
+    for images in stream:
+        images[::2] = 0.1 * images[::2] + 2
+    return stream
 
 
 SOURCE = [(images, torch.arange(len(images)) % CLASSES) for images in batches(2, seed=99)]

@@ -66,7 +66,7 @@ class Engine:
             output, probabilities = take_rows((stand_in.output, stand_in.probabilities), slice(0), 2)
             return _returned(output, inputs), StepReport(probabilities=probabilities)
         sound, fresh = self.screen(inputs.images, self.normalization)
-        lanes = self.recipe.lanes if self.network.norms.layers else None
+        lanes = self.recipe.lanes if self.network.norms.layers and self.network.separable(inputs) else None
         pixels = inputs.images.to(self.network.dtype)
         routes = lanes and lanes.route(pixels, fresh if learn else [False] * len(fresh))
         if lanes and routes:

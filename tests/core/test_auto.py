@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from nets import Net, batches, make, run
+from nets import Deep, Net, batches, make, run
 from pytest import approx  # noqa: PT013
 from torch import nn
 
@@ -121,18 +121,66 @@ def test_the_gradient_of_the_moments_is_autograds():
     torch.testing.assert_close(torch.autograd.grad(mean.sum() + variance.sum(), weights)[0][:8], expected[0])
 
 
-def test_on_cifar_it_beats_batch_statistics_and_survives_sorting(shared):
+@pytest.fixture
+def cifar(shared):
+    """The ResNet-20 behind its normalization, and 1,280 test images with their labels."""
     classifier = zoo.load("cifar10-resnet20", shared / "data/models/cifar10_resnet20.safetensors")
     data = np.load(shared / "data/cifar10_test.npz")
-    clean, labels = (
-        torch.from_numpy(data["images"][:640]).permute(0, 3, 1, 2),
-        torch.from_numpy(data["labels"][:640]),
+    images, labels = (torch.from_numpy(data[name][:1280]) for name in ("images", "labels"))
+    return classifier.module, classifier.preprocessing.normalize, images.permute(0, 3, 1, 2), labels
+
+
+def corrupted(images, *steps):
+    for name, severity in steps:
+        images = corrupt(images, name, severity, generator=torch.Generator().manual_seed(0))
+    return images
+
+
+def test_clean_images_do_not_pay_for_the_noisy_ones_between_them(cifar):
+    model, normalize, images, labels = cifar
+    images[::2] = corrupted(images[::2], ("speckle_noise", 5))
+    adapted, frozen = (
+        (run(staysharp.adapt(model, method), normalize(images).split(64)).argmax(1) == labels)[640:].float()
+        for method in ("auto", "source")
     )
-    noisy = corrupt(clean, "speckle_noise", 5, generator=torch.Generator().manual_seed(0))
+    assert adapted[1::2].mean() >= frozen[1::2].mean() - 0.01
+    assert adapted[::2].mean() > frozen[::2].mean() + 0.25
+
+
+def adapts_in_full(model, images):
+    adapter = staysharp.adapt(model)
+    run(adapter, images.split(64))
+    estimate = adapter._engine.recipe.statistics
+    return estimate.active and not estimate.shallow
+
+
+def test_a_collapse_that_deepens_is_not_taken_for_skewed_classes(cifar):
+    model, normalize, images, _ = cifar
+    stages = zip(images.split(128), np.linspace(0, 5, 10).tolist(), strict=True)
+    stream = torch.cat([corrupted(part, ("gaussian_blur", 5), ("spatter", depth)) for part, depth in stages])
+    assert adapts_in_full(model, normalize(stream))
+    assert not adapts_in_full(model, normalize(stream[-256:]))  # without the history, it cannot tell
+
+
+def test_a_collapse_that_fades_the_middle_layers_is_not_taken_for_skewed_classes(cifar):
+    model, normalize, images, _ = cifar
+    thresholds = 50 + 150 * torch.rand(images[:256].shape, generator=torch.Generator().manual_seed(0))
+    assert adapts_in_full(model, normalize(255 * (images[:256] > thresholds).byte()))
+
+
+def test_fading_by_hand():
+    network = Network(make(Deep), "norms", "float32")
+    mean, variance = network.norms.stored
+    ratios = torch.tensor([9.0, 9, 9, 1, 0.25, 9]).repeat_interleave(8)  # only the fourth and fifth count
+    assert evidence.fading(Moments(mean, ratios * variance), network) == approx(np.log(2), 1e-3)
+
+
+def test_on_cifar_it_beats_batch_statistics_and_survives_sorting(cifar):
+    model, normalize, clean, labels = *cifar[:2], cifar[2][:640], cifar[3][:640]
+    noisy = corrupted(clean, ("speckle_noise", 5))
 
     def score(method, images, order=slice(None)):
-        adapter = staysharp.adapt(classifier.module, method)
-        return accuracy(adapter, classifier.preprocessing.normalize(images[order]), labels[order])
+        return accuracy(staysharp.adapt(model, method), normalize(images[order]), labels[order])
 
     assert score("auto", noisy) > score("bn", noisy) + 4
     assert score("auto", noisy, labels.argsort()) > score("source", noisy) + 15

@@ -131,7 +131,7 @@ def test_an_ordinary_model_gets_every_shortcut():
     adapter(STREAM[0])
     route = adapter._engine.network
     assert route._channels_last
-    assert route._chunks
+    assert route._separable
     assert len(route._folding._folded) == 2
 
 

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from functools import partial
@@ -6,7 +7,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from nets import adapt, batches, make, run, same_state
+from nets import Deep, Net, adapt, batches, make, run, same_state, two_kinds
 
 from staysharp import storage
 from staysharp.errors import StateError
@@ -81,9 +82,9 @@ def test_importing_loads_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
-def fixed_model():
+def fixed_model(kind=Net):
     """The same bits on any machine, so that its fingerprint matches a stored one."""
-    model = make()
+    model = make(kind)
     for tensor in model.state_dict().values():
         if tensor.is_floating_point():
             pattern = (torch.arange(tensor.numel()) ** 2 % 23).view(tensor.shape)
@@ -112,3 +113,33 @@ def test_stored_files_open_whole_and_go_on(name):
 def test_a_migrated_file_is_still_refused_by_other_options():
     with pytest.raises(StateError, match="weight is 50"):
         adapt("auto", fixed_model(), alignment=10).load(STORED / "v1-auto.safetensors")
+
+
+@pytest.mark.parametrize("reset", [None, "abr", "asr"])
+def test_filters_join_the_weights_of_version_2(reset):
+    """Each was saved after `batches(8, 64)` and `batches(2, 64, shift=3)`, with its next prediction as metadata."""
+    path = STORED / f"v2-deep-{reset or 'auto'}.safetensors"
+    adapter = adapt("auto", fixed_model(Deep), reset=reset)
+    expected = torch.tensor(json.loads(adapter.load(path)["prediction"]))
+    torch.testing.assert_close(adapter.predict(batches(1, 4, shift=3)[0]), expected, atol=1e-2, rtol=1e-3)
+    held, filters = adapter.state_dict(), adapter._engine.network.weights.in_filters
+    for key, tensor in safetensors.torch.load_file(path).items():
+        if key != storage.LAYOUT and key in held:
+            now = held[key] if held[key].shape == tensor.shape else held[key][..., ~filters]
+            assert torch.equal(now, tensor), key
+    assert torch.equal(adapter.export().conv1.weight, fixed_model(Deep).conv1.weight)
+    moved, source = [], adapter._engine.network.weights.source
+    for images in batches(60, 64, seed=1):  # back in the first domain, whose state `auto` recalls
+        adapter(images)
+        moved.append(float((adapter._engine.student.weights - source)[filters].abs().max()))
+    assert 0 < max(moved) < 1
+
+
+def test_a_stored_file_of_a_divided_stream_goes_on_in_its_lanes():
+    """Saved after `two_kinds(12)`, with its next prediction as metadata."""
+    adapter = adapt("auto", fixed_model(Deep), lanes=2)
+    expected = torch.tensor(json.loads(adapter.load(STORED / "v3-lanes.safetensors")["prediction"]))
+    [images] = two_kinds(1, seed=1)
+    torch.testing.assert_close(adapter.predict(images[:4]), expected, atol=1e-2, rtol=1e-3)
+    adapter(images)
+    assert adapter.last_step.signals["lanes"] == 2

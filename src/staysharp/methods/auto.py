@@ -34,7 +34,7 @@ def auto(
     Every image gets one forward pass with fixed statistics. Now and then a block of 64 teaches, with
     L = `alignment`·(distance of each BatchNorm layer's input from its stored statistics) − `clarity`·Σ_c ‖q_c‖,
     where q_c holds the block's softened probabilities for class c. A model with few classes and no BatchNorm
-    takes ETA's loss.
+    takes ETA's loss. Networks for small images train their first convolutions too.
 
     Args:
         lr: The learning rate: Adam at 8e-3, falling as a domain lasts; for ETA's loss, SGD at 1e-3.

@@ -118,7 +118,7 @@ class Network:
         fixed = not weights.requires_grad and not any(self.norms.current.batch_shares)
         self._folding.begin(weights, moments, active=fixed)
         size = len(inputs)
-        if fixed and self._chunks and not (inputs.args or inputs.kwargs):  # which may change what is returned
+        if fixed and self.device.type == "cpu" and self.separable(inputs):
             size = max(1, int(CHUNK / (self.anatomy.growth * inputs.images[0].numel())))
         with self._context(weights), sampling(self.weights.filters if patches else {}) as seen:
             pieces = [self._call(inputs[at : at + size]) for at in range(0, len(inputs), size)]
@@ -130,6 +130,10 @@ class Network:
         if self.anatomy.gives_probabilities:
             logits = logits.clamp(min=1e-30).log()
         return Pass(output, logits, features.to(self.dtype), self.norms.used(moments), seen)
+
+    def separable(self, inputs: Inputs) -> bool:
+        """Whether outputs for parts of this batch join to that for the whole. Further arguments may change that."""
+        return self._separable and not (inputs.args or inputs.kwargs)
 
     def meet(self, inputs: Inputs) -> None:
         """Examine the model, once, on input shaped like this."""
@@ -172,7 +176,7 @@ class Network:
         return digest.hexdigest()
 
     def _choose_route(self, probe: Inputs) -> None:
-        self._channels_last = self._chunks = self._bfloat16 = False
+        self._channels_last = self._separable = self._bfloat16 = False
         self._features: Tensor | None = None
         anatomy = examine(self._working, self.norms, probe.images, lambda: self._call(probe)[0])
         self._anatomy = anatomy
@@ -182,17 +186,17 @@ class Network:
         # Other statistics than the stored ones, which may be neutral and would hide a wrong fold.
         mean, variance = self.norms.stored
         moved = Moments(mean - 0.1 * variance.sqrt(), 1.3 * variance)
-        expected = tensors_in(self.run(probe, moments=moved).output)
+        whole = self.run(probe, moments=moved).output
 
         def same_output(run: Callable[[], Any] = lambda: self.run(probe, moments=moved).output) -> bool:
             try:
-                return alike(expected, tensors_in(run()))
-            except RuntimeError:  # such as a `view` that needs the default layout
+                return alike(tensors_in(whole), tensors_in(run()))
+            except (RuntimeError, ValueError):  # such as a `view` that needs the default layout
                 return False
 
         def one_by_one() -> Any:
             outputs = [self.run(probe[at : at + 1], moments=moved).output for at in range(2)]
-            return map_tensors(lambda *rows: torch.cat(rows), *outputs)
+            return map_tensors(lambda _, *rows: torch.cat(rows), whole, *outputs)  # lists must match `whole`
 
         convolutions = [layer for layer in self._working.modules() if isinstance(layer, nn.Conv2d)]
         if convolutions and probe.images.ndim == 4:
@@ -210,7 +214,7 @@ class Network:
             self._folding = Folding(self.norms, dict(anatomy.convolutions))
             if not same_output():
                 self._folding.give_up()
-        self._chunks = self.device.type == "cpu" and same_output(one_by_one)
+        self._separable = same_output(one_by_one)
         if self._frozen_convolutions and self.weights.sizes:
             lean.forget_inputs(frozen, CHUNK)
         self._bfloat16 = self._wants_bfloat16

@@ -87,13 +87,6 @@ def take_rows(structure: Any, rows: Tensor | slice, size: int) -> Any:
 
 
 def join_rows(structures: Sequence[Any], groups: Sequence[Sequence[int]]) -> Any:
-    """Undo `take_rows` for groups that cover a batch. What has no row for each image comes from the first."""
+    """Undo `take_rows`, for groups that cover a batch and tensors that all have a row for each image."""
     order = torch.tensor([row for rows in groups for row in rows]).argsort()
-
-    def join(*tensors: Tensor) -> Tensor:
-        pairs = zip(tensors, groups, strict=True)
-        if any(tensor.shape != (len(rows), *tensors[0].shape[1:]) for tensor, rows in pairs):
-            return tensors[0]
-        return torch.cat(tensors)[order.to(tensors[0].device)]
-
-    return map_tensors(join, *structures)
+    return map_tensors(lambda *tensors: torch.cat(tensors)[order.to(tensors[0].device)], *structures)

@@ -12,7 +12,7 @@ from staysharp.model.norms import Moments
 from staysharp.parts.tracking import skew
 from staysharp.parts.tracking.blocks import BLOCK
 from staysharp.parts.tracking.candidates import Candidates
-from staysharp.parts.tracking.evidence import FILLABLE, clarity, in_runs
+from staysharp.parts.tracking.evidence import FILLABLE, SKEW, clarity, in_runs
 
 LEAST_SHIFT, LEAST_SKEWED_SHIFT = 0.008, 0.03
 """Below these, the early layers' variances differ from the stored ones no more than on clean images."""
@@ -56,7 +56,7 @@ class Comparison(Candidates):
         """The verdict on this and the `earlier` gains in clarity, and the gains to keep for next time."""
         estimate = self.lessons.estimate
         ordered = in_runs(self.measured.logits) or self.lessons.came_in_runs()  # one block may hide its order
-        if not ordered and skew.still_collapsed(self):
+        if not ordered and skew.still_collapsed(self, severe=self._severe()):
             verdict, kept = Verdict(True, self.measured.moments), list[Tensor]()
         elif self._skewed(ordered):
             estimate.doubt = DOUBT
@@ -68,6 +68,11 @@ class Comparison(Candidates):
             (self.shift, skew.of_frozen(self), skew.leeway(self)) if verdict.in_full else (None, 0.0, 0.0)
         )
         return verdict, kept
+
+    def _severe(self) -> bool:
+        if self.step.classes > FILLABLE or self.shift < LEAST_SKEWED_SHIFT or skew.leeway(self) < SKEW:
+            return False
+        return bool(self._clarity(self.measured).mean() > self._clarity(self.frozen).mean())
 
     def _skewed(self, ordered: bool) -> bool:
         possible = ordered or self.step.classes <= FILLABLE or self.lessons.skewed(self.frozen.probabilities)

@@ -11,13 +11,15 @@ from staysharp.parts.base import state
 from staysharp.parts.readouts import Prediction, Readout
 from staysharp.parts.step import Step
 from staysharp.parts.tracking.blocks import BLOCK, MEASURING_COST
-from staysharp.parts.tracking.comparison import LEAST_SHIFT, Comparison, Verdict
+from staysharp.parts.tracking.comparison import DOUBT, LEAST_SHIFT, Comparison, Verdict
 from staysharp.parts.tracking.estimate import SHORT_HORIZON
 from staysharp.parts.tracking.evidence import gaps
 from staysharp.parts.tracking.lessons import Lessons
 from staysharp.parts.tracking.views import as_in_training, has_training_view
 
 ENOUGH_VOTES, LONGEST_GAP = 1.5, 64 * BLOCK
+SUDDEN_SKEW = 0.15
+"""Predictions that turn this skewed, with no shift in the pixels, mean that the classes have changed."""
 PRIOR_STRENGTH = 2.0
 STILL_SHIFTED = 0.7
 """After a reset, a shift of this share of the one that was last compared needs no new comparison."""
@@ -91,10 +93,12 @@ class Gate(Readout):
         if not self.reviews:
             verdict = Verdict(True, measured.moments)
         elif shift < LEAST_SHIFT:
-            verdict, estimate.collapse = Verdict(False, measured.moments), 0.0
+            verdict, estimate.warrant, estimate.collapse = Verdict(False, measured.moments), None, 0.0
         elif in_full and not self.due and shift > STILL_SHIFTED * (estimate.warrant or math.inf):
             verdict = Verdict(True, measured.moments)
         else:
+            if suspect and self.due and self.lessons.skew(self.lessons.recent) > SUDDEN_SKEW:
+                estimate.doubt = DOUBT
             comparison = Comparison(step, self.lessons, inputs, measured, shift, in_full)
             verdict, self.gains = comparison.decide(self.gains)
         gap = _least_gap(verdict, shift, first=not (self.due or estimate.doubt))

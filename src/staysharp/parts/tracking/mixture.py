@@ -62,9 +62,8 @@ def kinds(shares: Tensor, most: int) -> list[int]:
         overlaps = (common.sum(1) / sizes).where(lasting, math.inf)
         if best.shape[1] == 1 and len(sizes) <= most and overlaps.max() < DISTINCT:
             best = joined
-        apart = apart or bool(
-            sizes[(overlaps < APART) & (sizes < sizes.max())].sum() > LEAST_SHARE * len(shares)
-        )
+        others = (overlaps < APART) & (torch.arange(len(sizes)) != sizes.argmax())
+        apart = apart or bool(sizes[others].sum() > LEAST_SHARE * len(shares))
         worst = int(overlaps.argmax())
         rest = torch.arange(len(sizes)) != worst
         joined, leaving = joined[:, rest], joined[:, worst]

@@ -14,6 +14,8 @@ LINGERING_COLLAPSE, DEEPEST_COLLAPSE = 0.1, 0.2
 """What a collapse can leave once the early layers are mended: as a rule, and at most."""
 SLIGHT_FADING, FADED_COLLAPSE = 0.05, 1.5
 """Fading beyond the first can leave this multiple of itself as a collapse too."""
+NEW_SCENE = 20
+"""After a jump this far in the pixels, the earlier classes say too little."""
 SLIGHT_SKEW = 0.03
 """Divided by the root of the number of classes, the skew at which late statistics begin to do harm."""
 
@@ -27,15 +29,21 @@ def leeway(block: Candidates) -> float:
     return FADED_COLLAPSE * max(0, fading(block.measured.moments, block.step.network) - SLIGHT_FADING)
 
 
-def still_collapsed(block: Candidates) -> bool:
-    """Whether the frozen model goes on favouring few classes, as it did while they were known to be fair.
+def still_collapsed(block: Candidates, *, severe: bool) -> bool:
+    """Whether classes that were known to be fair now only look skewed, as they do when a shift deepens.
 
-    As such a shift deepens, the first half mends less of it, and a block alone would pass for skewed.
+    Either the frozen model goes on with the collapse that it showed then, or the shift is so `severe` that a
+    block cannot tell, and the frozen model has little to lose.
     """
-    known = block.lessons.estimate.collapse
-    if known < 2 * SKEW or of_frozen(block) < known / 2:
+    estimate = block.lessons.estimate
+    if estimate.doubt or block.step.signals.get("shift", 0) > NEW_SCENE:
         return False
-    return block.lessons.skew(block.half.probabilities) < min(DEEPEST_COLLAPSE, 0.7 * of_frozen(block))
+    goes_on = estimate.collapse >= 2 * SKEW and of_frozen(block) >= estimate.collapse / 2
+    if severe and estimate.warrant is not None:
+        return block.lessons.skew(block.half.probabilities) < DEEPEST_COLLAPSE
+    return goes_on and block.lessons.skew(block.half.probabilities) < min(
+        DEEPEST_COLLAPSE, 0.7 * of_frozen(block)
+    )
 
 
 def is_clear(block: Candidates, *, expected: bool) -> bool:
