@@ -52,8 +52,8 @@ def kinds(shares: Tensor, most: int) -> list[int]:
     Components that slice one kind of image share many members, so the one that overlaps most joins its neighbour
     until all stand apart. So does one that most blocks lack, which is a passing scene or class.
     """
-    joined = torch.eye(shares.shape[1])
-    shares, apart = shares.float().cpu(), False
+    shares, apart = shares.cpu(), False
+    joined = torch.eye(shares.shape[1], dtype=shares.dtype)
     best = joined.sum(1, keepdim=True)
     while joined.shape[1] > 1:
         members = shares @ joined
