@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import safetensors
@@ -70,14 +71,17 @@ def write(path: str | os.PathLike[str], content: Any) -> None:
 
 def read(path: str | os.PathLike[str]) -> Any:
     try:
-        with safetensors.safe_open(os.fspath(path), "pt") as file:
+        with safetensors.safe_open(os.fspath(path), "numpy") as file:
             header = file.metadata() or {}
             if header.get("format") != FORMAT or not header.get("version", "").isdigit():
                 raise StateError(f"{path} is not a staysharp state file, or its header is damaged.")
             _require_known(int(header["version"]), str(path))
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        # All in one read, since `safe_open` opens the path twice and a save may replace the file in between.
+        data = Path(path).read_bytes()
+        tensors = safetensors.torch.load(data)
     except safetensors.SafetensorError as error:
         raise StateError(f"{path} is damaged, or is not a staysharp state file ({error}).") from error
+    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
     if _checksum(tensors) != header.get("sha256"):
         raise StateError(f"{path} is damaged: its contents do not match its checksum.")
     return unflatten(tensors)

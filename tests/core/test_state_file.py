@@ -143,3 +143,25 @@ def test_a_stored_file_of_a_divided_stream_goes_on_in_its_lanes():
     torch.testing.assert_close(adapter.predict(images[:4]), expected, atol=1e-2, rtol=1e-3)
     adapter(images)
     assert adapter.last_step.signals["lanes"] == 2
+
+
+SWAPPING = """
+import itertools, os, shutil
+for name in itertools.cycle(["1", "500"]):
+    os.replace(shutil.copy(name, "next"), "state")
+"""
+
+
+def test_a_file_that_is_replaced_while_it_is_read_is_read_whole(tmp_path):
+    for name, count in [("1", 1), ("500", 500), ("state", 1)]:
+        storage.write(tmp_path / name, {"values": torch.full((count,), count)})
+    counts = []
+    with subprocess.Popen([sys.executable, "-c", SWAPPING], cwd=tmp_path) as writer:
+        try:
+            while writer.poll() is None and counts.count(500) < 500:
+                values = storage.read(tmp_path / "state")["values"]
+                assert (values == len(values)).all()
+                counts.append(len(values))
+        finally:
+            writer.kill()
+    assert 500 in counts
