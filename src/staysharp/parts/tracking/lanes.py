@@ -37,6 +37,7 @@ class Lanes(Part):
     lane_of: list[int] = state([], on_reset="keep")
     window: Tensor | None = state(on_reset="keep")
     """The latest signatures, of which the last `age` count."""
+    waiting: list[Tensor] = state([], on_reset="keep")
     age: int = state(0, on_reset="keep")
     due: int = state(FIRST_LOOK, on_reset="keep")
     whole: tuple[Tensor, int, list[float]] | None = state(on_reset="keep")
@@ -67,12 +68,22 @@ class Lanes(Part):
         elif self.age + len(images) <= self.due - WINDOW:
             self.age += sum(counted)
         else:
-            self._note(signatures(images)[counted])
+            self._gather(images[counted])  # a copy, since the caller may reuse its buffer
             if self.age >= self.due:
                 self._look()
 
+    def _gather(self, images: Tensor) -> None:
+        """The signatures of one image cost nearly as much as those of many."""
+        self.waiting = [
+            *(earlier for earlier in self.waiting if earlier.shape[1:] == images.shape[1:]),
+            images,
+        ]
+        if sum(map(len, self.waiting)) >= BLOCK // 4:
+            self._note(signatures(torch.cat(self.waiting)))
+            self.waiting = []
+
     def _begin(self) -> None:
-        self.states, self.age, self.due = [], 0, FIRST_LOOK
+        self.states, self.waiting, self.age, self.due = [], [], 0, FIRST_LOOK
         self.components, self.lane_of, self.whole = None, [], None
 
     def _note(self, values: Tensor) -> None:
