@@ -49,12 +49,12 @@ def _from_version_2(content: Content, weights: Weights) -> None:
         # Zeros in an optimizer's running squares would make its next steps far too large.
         key = "recipe.update.optimizers"
         fields[key] = map_tensors(lambda old: widened(old, old.mean()), fields[key])
-        for key in (
-            "recipe.reset.sums",
-            "recipe.reset.averages",
-        ):  # ASR's squared gradients, above its weights
+        # ASR keeps squared gradients above weights, both as sums over its age and as averages.
+        for key, count in [
+            ("recipe.reset.sums", fields.get("recipe.reset.age")),
+            ("recipe.reset.averages", 1),
+        ]:
             if fields.get(key) is not None:
-                count = fields["recipe.reset.age"] if key.endswith("sums") else 1
                 fields[key] = widened(fields[key], weights.source * weights.source.new_tensor([[0], [count]]))
 
 

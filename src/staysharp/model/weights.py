@@ -4,6 +4,7 @@ A student, a teacher, the source and the model of a while ago are then four vect
 """
 
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -65,9 +66,14 @@ class Weights:
         self._shapes = [tensor.shape for tensor in tensors]
         self.sizes = [tensor.numel() for tensor in tensors]
         self.source = torch.cat([like.new_empty(0), *(tensor.flatten() for tensor in tensors)])
-        self.in_filters = torch.zeros_like(self.source, dtype=torch.bool)
+
+    @cached_property
+    def in_filters(self) -> Tensor:
+        """Which numbers of the vector belong to `filters`."""
+        mask = torch.zeros_like(self.source, dtype=torch.bool)
         for index in self.filters:
-            self.in_filters.split(self.sizes)[index].fill_(True)
+            mask.split(self.sizes)[index].fill_(True)
+        return mask
 
     def rebind(self, model: nn.Module) -> None:
         """Make `use` act on this copy of the model."""

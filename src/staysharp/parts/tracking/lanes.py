@@ -32,7 +32,7 @@ class Lanes(Part):
 
     most: int = 8
     states: list[dict[str, Any]] = state([], on_reset="keep")
-    """Each lane's fields, where they differ from the first values. Empty while the stream is undivided."""
+    """Each lane's snapshot, which is empty until it has run. There are none while the stream is undivided."""
     components: mixture.Components | None = state(on_reset="keep")
     lane_of: list[int] = state([], on_reset="keep")
     window: Tensor | None = state(on_reset="keep")

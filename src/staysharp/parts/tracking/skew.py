@@ -38,12 +38,13 @@ def still_collapsed(block: Candidates, *, severe: bool) -> bool:
     estimate = block.lessons.estimate
     if estimate.doubt or block.step.signals.get("shift", 0) > NEW_SCENE:
         return False
-    goes_on = estimate.collapse >= 2 * SKEW and of_frozen(block) >= estimate.collapse / 2
     if severe and estimate.warrant is not None:
-        return block.lessons.skew(block.half.probabilities) < DEEPEST_COLLAPSE
-    return goes_on and block.lessons.skew(block.half.probabilities) < min(
-        DEEPEST_COLLAPSE, 0.7 * of_frozen(block)
-    )
+        limit = DEEPEST_COLLAPSE
+    elif estimate.collapse >= 2 * SKEW and (now := of_frozen(block)) >= estimate.collapse / 2:
+        limit = min(DEEPEST_COLLAPSE, 0.7 * now)
+    else:
+        return False
+    return block.lessons.skew(block.half.probabilities) < limit
 
 
 def is_clear(block: Candidates, *, expected: bool) -> bool:
