@@ -10,14 +10,17 @@ from staysharp.model.outputs import map_tensors
 from staysharp.parts.base import Part
 
 Snapshot = dict[str, Any]
+_CONTAINERS = {dict, list, tuple}
 
 
 def _copied(value: Any) -> Any:
     """New containers around the same tensors, which are never changed in place. Every call pays for this."""
     kind = type(value)
     if kind is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    return kind(map(_copied, value)) if kind is list or kind is tuple else value
+        return {key: _copied(item) if type(item) in _CONTAINERS else item for key, item in value.items()}
+    if kind in _CONTAINERS:
+        return kind([_copied(item) if type(item) in _CONTAINERS else item for item in value])
+    return value
 
 
 def moved(snapshot: Any, device: torch.device, dtype: torch.dtype) -> Any:
@@ -50,7 +53,7 @@ class State:
         self.initial = self.snapshot()
 
     def snapshot(self) -> Snapshot:
-        return {key: _copied(getattr(part, name)) for key, (part, name, _) in self._fields.items()}
+        return dict(_copied({key: getattr(part, name) for key, (part, name, _) in self._fields.items()}))
 
     def restore(self, snapshot: Snapshot) -> None:
         for key, (part, name, _) in self._fields.items():

@@ -67,6 +67,30 @@ def test_it_adapts_at_once_returns_at_once_and_recalls(digits):
     assert (now - then).norm() < (now - source).norm()
 
 
+def test_a_new_domain_starts_from_what_others_taught_and_its_first_block_teaches_nothing(digits):
+    adapter = staysharp.adapt(digits[0])
+    student, source = adapter._engine.student, adapter._engine.network.weights.source
+    run(adapter, visit(digits, "dim light", 6)[0].split(64))
+    learned = student.weights - source
+    run(adapter, visit(digits, None, 20)[0].split(64))
+    first, second = visit(digits, "sensor noise", 2)[0].split(64)
+    adapter(first)
+    assert (adapter.last_step.reset, adapter.last_step.updated) == (True, False)
+    torch.testing.assert_close(student.weights - source, 0.7 * learned)
+    adapter(second)
+    assert adapter.last_step.updated
+
+
+def test_large_batches_teach_about_as_often_as_small_ones(digits):
+    images, counts = visit(digits, "dim light", 16)[0], []
+    for size in (64, 512):
+        adapter = staysharp.adapt(digits[0], budget=4)
+        run(adapter, images.split(size))
+        [optimizer] = adapter._engine.recipe.update.optimizers.values()
+        counts.append(int(optimizer["state"][0]["step"]))
+    assert counts[1] >= counts[0] - 2 > 8
+
+
 def test_single_images_do_nearly_as_well_as_batches(digits):
     dim = visit(digits, "dim light", 8)
     alone, together = (accuracy(staysharp.adapt(digits[0]), *dim, size) for size in (1, 64))
@@ -169,6 +193,28 @@ def test_a_collapse_that_fades_the_middle_layers_is_not_taken_for_skewed_classes
     assert adapts_in_full(model, normalize(255 * (images[:256] > thresholds).byte()))
 
 
+def test_what_fair_classes_taught_is_held_while_they_are_skewed(cifar):
+    model, normalize, images, labels = cifar
+    noisy, adapter = normalize(corrupted(images, ("speckle_noise", 5))), staysharp.adapt(model)
+    run(adapter, noisy[:448].split(64))
+    few = 448 + torch.isin(labels[448:], torch.tensor([1, 7, 8])).nonzero()[:192, 0]
+    adapter(noisy[few[:64]])
+    learned = adapter.export()
+    score = accuracy(adapter, noisy[few[64:]], labels[few[64:]])
+    assert all(map(torch.equal, adapter.export().state_dict().values(), learned.state_dict().values()))
+    assert score > accuracy(learned, noisy[few[64:]], labels[few[64:]]) > 70  # the prior adds to it
+    assert any((adapter(fair), adapter.last_step.updated)[1] for fair in noisy[448:].split(64))
+
+
+def test_a_mild_shift_is_judged_anew_after_another_one(cifar):
+    model, normalize, images, _ = cifar
+    adapter = staysharp.adapt(model)
+    run(adapter, normalize(corrupted(images[:640], ("spatter", 2))).split(64))
+    assert adapter.last_step.signals["adapted"] == 1
+    adapter(normalize(corrupted(images[640:704], ("speckle_noise", 1))))
+    assert "margin" in adapter.last_step.signals
+
+
 def test_fading_by_hand():
     network = Network(make(Deep), "norms", "float32")
     mean, variance = network.norms.stored
@@ -219,14 +265,23 @@ def test_runs_of_classes_are_told_from_a_shuffle_and_from_a_collapse(seed):
     assert not evidence.in_runs(shuffled + 20 * torch.eye(100)[0])
 
 
-def test_the_estimate_averages_over_the_later_half_of_a_domain():
+def test_the_estimate_averages_over_the_last_third_of_a_domain():
     part, zero = estimate.Estimate(), torch.zeros(1)
     for value, images in [(0.0, 64), (3.0, 32)]:
         part.add(zero + value, Moments(zero, zero + value), images)
     assert (float(part.weights), float(part.moments.variance)) == approx((1, 1))
-    part.count = torch.tensor(1216.0)
+    part.count = torch.tensor(1856.0)
     part.add(zero + 11, Moments(zero, zero), 64)
     assert float(part.weights) == approx(2)  # 64 of 640
+
+
+@pytest.mark.parametrize(("shallow", "expected"), [(False, (4, 7)), (True, (2, 6))])
+def test_a_review_refreshes_statistics_without_diluting_what_was_learned(shallow, expected):
+    part, zero = estimate.Estimate(), torch.zeros(1)
+    part.shallow = shallow
+    part.add(zero + 4, Moments(zero, zero + 8), 64)
+    part.refresh(zero, Moments(zero, zero + 4), restored=0.25)
+    assert (float(part.weights), float(part.moments.variance)) == approx(expected)
 
 
 @pytest.mark.parametrize("shift", demo.SHIFTS)

@@ -49,11 +49,12 @@ class Comparison(Candidates):
     """
 
     shift: float
-    in_full: bool
-    """Whether every layer adapts at present."""
 
-    def decide(self, earlier: list[Tensor]) -> tuple[Verdict, list[Tensor]]:
-        """The verdict on this and the `earlier` gains in clarity, and the gains to keep for next time."""
+    def decide(self, earlier: list[Tensor], *, in_full: bool) -> tuple[Verdict, list[Tensor]]:
+        """The verdict on this and the `earlier` gains in clarity, and the gains to keep for next time.
+
+        `in_full` is whether every layer adapts at present.
+        """
         estimate = self.lessons.estimate
         ordered = in_runs(self.measured.logits) or self.lessons.came_in_runs()  # one block may hide its order
         if not ordered and skew.still_collapsed(self, severe=self._severe()):
@@ -63,7 +64,7 @@ class Comparison(Candidates):
             verdict, kept = self._verdict(self._worth_it_on_skew(), True, self.half), []
         else:
             estimate.doubt = max(0, estimate.doubt - (not ordered))  # runs alone may be a shift in mid-block
-            verdict, kept = self._by_clarity(ordered, earlier)
+            verdict, kept = self._by_clarity(ordered, in_full, earlier)
         estimate.warrant, estimate.collapse, estimate.leeway = (
             (self.shift, skew.of_frozen(self), skew.leeway(self)) if verdict.in_full else (None, 0.0, 0.0)
         )
@@ -78,7 +79,9 @@ class Comparison(Candidates):
         possible = ordered or self.step.classes <= FILLABLE or self.lessons.skewed(self.frozen.probabilities)
         return possible and skew.is_clear(self, expected=ordered or self.lessons.estimate.doubt > 0)
 
-    def _by_clarity(self, ordered: bool, earlier: list[Tensor]) -> tuple[Verdict, list[Tensor]]:
+    def _by_clarity(
+        self, ordered: bool, in_full: bool, earlier: list[Tensor]
+    ) -> tuple[Verdict, list[Tensor]]:
         fillable, shallow = self.step.classes <= FILLABLE, ordered or self.lessons.estimate.doubt > 0
         first = self.half if ordered or fillable else self.full
         gain = self._clarity(first) - self._clarity(self.frozen)
@@ -95,7 +98,7 @@ class Comparison(Candidates):
         error = float(gain.std()) / math.sqrt(len(gain))
         # The first half alone risks little, so it needs less evidence.
         adapt = None if -2 * error < margin < (error / 2 if fillable else error) else margin > 0
-        shallow = shallow or (fillable and margin < error and not self.in_full)
+        shallow = shallow or (fillable and margin < error and not in_full)
         return self._verdict(adapt, shallow, first if shallow else last), kept
 
     def _clarity(self, result: Pass) -> Tensor:

@@ -10,11 +10,14 @@ from staysharp.model.norms import Moments
 from staysharp.parts.base import state
 from staysharp.parts.statistics import Statistics
 from staysharp.parts.step import Step
-from staysharp.parts.tracking.blocks import BLOCK
+from staysharp.parts.tracking.blocks import BLOCK, LESSON
 from staysharp.parts.tracking.views import as_in_training, has_training_view
 
-SHORT_HORIZON, LONGEST_COUNT = 4 * BLOCK, 48 * BLOCK
-"""The estimate describes the later half of the images measured in a domain, between these limits."""
+YOUNG, LONGEST_COUNT = 2 * BLOCK, 48 * BLOCK
+LEARNING_HORIZON, SKEWED_HORIZON = 3 * LESSON, 4 * BLOCK
+"""The estimate describes the last third of the images measured in a domain, and at least this many.
+A longer mean would lag behind the lessons; on skewed classes a shorter one would follow the classes.
+"""
 OUTDATED = 0.25
 """The squared log ratio of variances beyond which old and new statistics must not be averaged."""
 
@@ -30,8 +33,14 @@ class Estimate(Statistics):
     count: Tensor = state(torch.tensor(0.0), on_reset="restore")
     weights: Tensor = state(on_reset="restore")
     moments: Moments | None = state(on_reset="keep")
+    outset: Tensor | None = state(on_reset="keep")
+    """The weights that learning starts from in a new domain, once other domains have taught any."""
     shallow: bool = state(False, on_reset="keep")
     """Whether only the first half of the layers adapt, because the classes may be skewed."""
+    proven: bool = state(False, on_reset="keep")
+    """Whether it has learned, and then predicted a fair mix. A skew that follows is not the shift's doing."""
+    held: bool = state(False, on_reset="keep")
+    """Whether such a skew goes on. What was learned on fair classes then serves better than anything new."""
     doubt: int = state(0, on_reset="keep")
     """How many more comparisons must find the classes fair, since one found them skewed."""
     warrant: float | None = state(on_reset="keep")
@@ -77,10 +86,21 @@ class Estimate(Statistics):
     def add(self, weights: Tensor, moments: Moments, images: int) -> None:
         count = (self.count + images).clamp(max=LONGEST_COUNT)
         if self.active and self.moments is not None:
-            share = images / min(float(count), max(SHORT_HORIZON, float(count) / 2))
+            horizon = SKEWED_HORIZON if self.shallow else LEARNING_HORIZON
+            share = images / min(float(count), max(horizon, float(count) / 3))
             weights = self.weights.lerp(weights, share)
-            moments = Moments(*(old.lerp(new, share) for old, new in zip(self.moments, moments, strict=True)))
+            moments = self._towards(moments, share)
         self.weights, self.moments, self.count = weights, moments, count
+
+    def refresh(self, source: Tensor, moments: Moments, restored: float) -> None:
+        """Take in a block that was measured under the `source` weights, without diluting what has been learned.
+
+        The statistics follow as far as a reset has just `restored` the weights.
+        """
+        if not self.shallow:
+            self.moments = self._towards(moments, restored)
+        elif self.count <= SKEWED_HORIZON:
+            self.add(source, moments, BLOCK)
 
     def outdated(self, moments: Moments, network: Network) -> bool:
         """Whether the first layer's input, which no learned weight affects, has changed much in scale."""
@@ -91,10 +111,14 @@ class Estimate(Statistics):
 
     def hasten(self) -> None:
         """Let the next images count as they would in a young domain."""
-        self.count = self.count.clamp(max=SHORT_HORIZON)
+        self.count = self.count.clamp(max=YOUNG)
 
     def drop(self) -> None:
-        self.count = torch.zeros_like(self.count)
+        self.count, self.proven = torch.zeros_like(self.count), False
+
+    def _towards(self, moments: Moments, share: float) -> Moments:
+        pairs = zip(self.moments or moments, moments, strict=True)
+        return Moments(*(old.lerp(new, share) for old, new in pairs))
 
     def _shares(self, network: Network) -> list[float]:
         layers = len(network.norms.sizes)

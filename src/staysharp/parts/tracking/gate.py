@@ -10,14 +10,17 @@ from staysharp.model.network import Inputs, Pass
 from staysharp.parts.base import state
 from staysharp.parts.readouts import Prediction, Readout
 from staysharp.parts.step import Step
-from staysharp.parts.tracking.blocks import BLOCK, MEASURING_COST
-from staysharp.parts.tracking.comparison import DOUBT, LEAST_SHIFT, Comparison, Verdict
-from staysharp.parts.tracking.estimate import SHORT_HORIZON
-from staysharp.parts.tracking.evidence import gaps
+from staysharp.parts.tracking import skew
+from staysharp.parts.tracking.blocks import BLOCK, LESSON, MEASURING_COST
+from staysharp.parts.tracking.comparison import DOUBT, EVEN_SHIFT, LEAST_SHIFT, Comparison, Verdict
+from staysharp.parts.tracking.estimate import YOUNG
+from staysharp.parts.tracking.evidence import SKEW, gaps
 from staysharp.parts.tracking.lessons import Lessons
 from staysharp.parts.tracking.views import as_in_training, has_training_view
 
-ENOUGH_VOTES, LONGEST_GAP = 1.5, 64 * BLOCK
+ENOUGH_VOTES, HOLDING_GAP, LONGEST_GAP = 1.5, 8 * BLOCK, 64 * BLOCK
+SLIGHT_RESET, NEW_DOMAIN = 0.2, 0.5
+"""Shares of a reset. Below the first an estimate stays proven. From the second on, a mild shift is judged anew."""
 SUDDEN_SKEW = 0.15
 """Predictions that turn this skewed, with no shift in the pixels, mean that the classes have changed."""
 PRIOR_STRENGTH = 2.0
@@ -32,6 +35,10 @@ def _least_gap(verdict: Verdict, shift: float, first: bool) -> int:
     if shift < LEAST_SHIFT:
         return 16 * BLOCK
     return 2 * BLOCK if verdict.adapt is None or (first and verdict.shallow) else 6 * BLOCK
+
+
+def _restored(step: Step) -> float:
+    return float(step.signals.get("restored", 0))
 
 
 @dataclass(eq=False)
@@ -59,11 +66,10 @@ class Gate(Readout):
         blocks, estimate = self.lessons.blocks, self.lessons.estimate
         block, seen = blocks(step), None
         if block is not None and step.network.norms.layers:
-            # Unfair predictions from a full estimate mean that the classes have changed, or that it has failed.
-            suspect = estimate.active and not estimate.shallow and self.lessons.unfair(step)
             pressing = estimate.active or not self.due  # the frozen model can wait for the budget
-            if suspect or (blocks.age >= self.due and (pressing or blocks.credit > 0)):
-                seen = self._review(step, block, suspect)
+            due = blocks.age >= self.due and (pressing or blocks.credit > 0)
+            if due or (not estimate.held and self._suspect(step)):
+                seen = self._review(step, block)
         if seen is None or block is not step.images:
             seen = step.run(weights=estimate.deployed(step.student.weights, step.network.weights.source))
         else:
@@ -71,7 +77,10 @@ class Gate(Readout):
         self.lessons.note(seen.probabilities)
         step.signals["adapted"] = float(estimate.active)
         recent, fair = self.lessons.recent, self.lessons.fair
-        if not (self.prior and estimate.active and estimate.shallow and self.lessons.skewed(recent)):
+        if block is not None and not (estimate.proven or estimate.shallow) and estimate.count >= YOUNG:
+            estimate.proven = fair is not None and self.lessons.skew(recent) < SKEW / 2
+        limited = estimate.held or (estimate.active and estimate.shallow)
+        if not (self.prior and limited and self.lessons.skewed(recent)):
             return Prediction(seen, seen.logits, seen.probabilities)
         assert recent is not None and fair is not None  # noqa: PT018
         smoothing = max(1 / step.classes, 2 / BLOCK)
@@ -80,7 +89,12 @@ class Gate(Readout):
         )
         return Prediction(seen, scores, scores.softmax(1))
 
-    def _review(self, step: Step, block: Tensor, suspect: bool) -> Pass | None:
+    def _suspect(self, step: Step) -> bool:
+        """Unfair predictions from a full estimate mean that the classes have changed, or that it has failed."""
+        estimate = self.lessons.estimate
+        return estimate.active and not estimate.shallow and self.lessons.unfair(step)
+
+    def _review(self, step: Step, block: Tensor) -> Pass | None:
         """Decide, and return the pass on the block that can serve as its prediction, if there is one."""
         network, blocks, estimate = step.network, self.lessons.blocks, self.lessons.estimate
         inputs = step.inputs.showing(block)
@@ -88,32 +102,52 @@ class Gate(Readout):
         self.lessons.fair = measured.probabilities
         early = max(1, len(network.norms.sizes) // 3)
         shift = step.signals["divergence"] = float(gaps(measured.moments, network)[1][:early].mean())
-        usable = estimate.count >= BLOCK / 2 and not (suspect or estimate.outdated(measured.moments, network))
-        in_full = bool(usable) and not estimate.shallow
-        if not self.reviews:
-            verdict = Verdict(True, measured.moments)
-        elif shift < LEAST_SHIFT:
-            verdict, estimate.warrant, estimate.collapse = Verdict(False, measured.moments), None, 0.0
-        elif in_full and not self.due and shift > STILL_SHIFTED * (estimate.warrant or math.inf):
-            verdict = Verdict(True, measured.moments)
-        else:
-            if suspect and self.due and self.lessons.skew(self.lessons.recent) > SUDDEN_SKEW:
-                estimate.doubt = DOUBT
-            comparison = Comparison(step, self.lessons, inputs, measured, shift, in_full)
-            verdict, self.gains = comparison.decide(self.gains)
+        comparison = Comparison(step, self.lessons, inputs, measured, shift)
+        if self._holds(step, comparison):
+            self.due = blocks.age + HOLDING_GAP
+            return None
+        suspect = self._suspect(step)
+        if suspect and self.due and self.lessons.skew(self.lessons.recent) > SUDDEN_SKEW:
+            estimate.doubt = DOUBT
+        usable = estimate.count >= LESSON and not (suspect or estimate.outdated(measured.moments, network))
+        verdict = self._verdict(step, comparison, in_full=bool(usable) and not estimate.shallow)
         gap = _least_gap(verdict, shift, first=not (self.due or estimate.doubt))
         self.due = blocks.age + min(max(gap, blocks.age), LONGEST_GAP)
-        if verdict.adapt is not False and usable and estimate.shallow == verdict.shallow:
-            # What has been learned stands, but a young estimate needs fresh statistics too.
-            if estimate.count <= SHORT_HORIZON:
-                estimate.add(network.weights.source, verdict.moments, BLOCK)
+        goes_on = _restored(step) < NEW_DOMAIN if verdict.adapt is None else verdict.adapt
+        if goes_on and usable and estimate.shallow == verdict.shallow:
+            estimate.refresh(network.weights.source, verdict.moments, _restored(step))
             return None
         estimate.drop()
-        step.student.weights = network.weights.source
+        step.student.weights = network.weights.source if estimate.outset is None else estimate.outset
         if verdict.adapt:
             estimate.shallow = verdict.shallow
             estimate.add(network.weights.source, verdict.moments, BLOCK)
         return verdict.winner
+
+    def _holds(self, step: Step, comparison: Comparison) -> bool:
+        """Whether only the classes have changed under a proven estimate."""
+        estimate = self.lessons.estimate
+        if estimate.held and not self.due:
+            estimate.doubt = DOUBT
+        estimate.proven &= _restored(step) < SLIGHT_RESET and comparison.shift >= LEAST_SHIFT
+        suspect = estimate.proven and self._suspect(step)
+        estimate.held = suspect and skew.is_confirmed(comparison)
+        estimate.proven &= estimate.held or not suspect
+        return estimate.held
+
+    def _verdict(self, step: Step, comparison: Comparison, *, in_full: bool) -> Verdict:
+        """Compare with the frozen model, unless the size of the shift settles it."""
+        estimate, moments = self.lessons.estimate, comparison.measured.moments
+        warranted = max(
+            STILL_SHIFTED * (estimate.warrant or math.inf), EVEN_SHIFT * (_restored(step) >= NEW_DOMAIN)
+        )
+        if self.reviews and comparison.shift < LEAST_SHIFT:
+            estimate.warrant, estimate.collapse = None, 0.0
+            return Verdict(False, moments)
+        if not self.reviews or (in_full and not self.due and comparison.shift > warranted):
+            return Verdict(True, moments)
+        verdict, self.gains = comparison.decide(self.gains, in_full=in_full)
+        return verdict
 
     def _measure(self, step: Step, inputs: Inputs) -> Pass:
         """The block under its own statistics, in the view that has so far come closer to the stored ones."""

@@ -68,7 +68,9 @@ class Lanes(Part):
         elif self.age + len(images) <= self.due - WINDOW:
             self.age += sum(counted)
         else:
-            self._gather(images[counted])  # a copy, since the caller may reuse its buffer
+            self._gather(
+                images.clone() if all(counted) else images[counted]
+            )  # the caller may reuse its buffer
             if self.age >= self.due:
                 self._look()
 

@@ -10,12 +10,12 @@ from staysharp.parts.base import require_number, state
 from staysharp.parts.objectives import Objective
 from staysharp.parts.selection import NonRedundant
 from staysharp.parts.step import Step
-from staysharp.parts.tracking.blocks import BLOCK, MEASURING_COST, Blocks, lesson_cost, lesson_size
-from staysharp.parts.tracking.estimate import Estimate
+from staysharp.parts.tracking.blocks import BLOCK, LEARNING_COST, LESSON, MEASURING_COST, Blocks, rarity
+from staysharp.parts.tracking.estimate import YOUNG, Estimate
 from staysharp.parts.tracking.evidence import FILLABLE, SKEW, clarity, concentration, gaps, in_runs
 
 GROSS_SKEW = 0.25
-LONGEST_GAP = 8 * BLOCK
+LONGEST_GAP, MOST_RESERVE = 4 * BLOCK, 14 * BLOCK
 SOFTER = 2.0
 """Among few classes most predictions are sure, and teach only at a higher temperature."""
 
@@ -58,7 +58,7 @@ class Lessons(NonRedundant):
 
     def unfair(self, step: Step) -> bool:
         """Whether the recent predictions are skewed or, where that would spoil statistics, come in runs."""
-        skewed = self.skew(self.recent) > SKEW + self.estimate.leeway
+        skewed = self.skew(self.recent) > SKEW + (0 if self.estimate.proven else self.estimate.leeway)
         return skewed or (bool(step.network.norms.layers) and self.came_in_runs())
 
     def came_in_runs(self) -> bool:
@@ -68,21 +68,34 @@ class Lessons(NonRedundant):
         return in_runs(logarithms - logarithms.mean(1, keepdim=True))
 
     def lessons(self, step: Step) -> Iterator[Step]:
+        """One chance for each block of the batch, but for the first after a reset, which may straddle the shift."""
         block, estimate = self.blocks(step), self.estimate
         ungated = not step.network.norms.layers
-        if block is None or self.blocks.age < self.due or not (estimate.active or ungated):
+        if block is None or estimate.held or not (estimate.active or ungated):
             return
-        block = block[:: BLOCK // lesson_size(block)]
-        cost = MEASURING_COST * len(block) if estimate.shallow else lesson_cost(block)
-        if not self.blocks.affords(cost) or (not estimate.shallow and self.unfair(step)):
-            return
-        self.blocks.spend(cost)
-        self.due = self.blocks.age + min(int(0.3 * self.blocks.age), LONGEST_GAP)
-        lesson = step.lesson(estimate.view(step, block), "lesson")
-        if estimate.shallow:
+        images = step.images.to(block.dtype) if len(step.images) > BLOCK else block
+        cost = LESSON * (MEASURING_COST if estimate.shallow else LEARNING_COST)
+        for index in range(len(images) // BLOCK):
+            age = self.blocks.age + index * BLOCK
+            if age < self.due or (step.student.batches and not age):
+                continue
+            if not self._affordable(cost) or (not estimate.shallow and self.unfair(step)):
+                return
+            self.blocks.spend(cost)
+            self.due = age + rarity(block) * min(int(0.15 * age), LONGEST_GAP)
+            chosen = images[index :: len(images) // LESSON][:LESSON]
+            yield from self._taught(step, step.lesson(estimate.view(step, chosen), f"lesson {index}"))
+
+    def _affordable(self, cost: float) -> bool:
+        """A domain's first lessons count most, so one that has had many must leave a reserve for the next."""
+        reserve = min(3 * max(0, float(self.estimate.count) - YOUNG), MOST_RESERVE)
+        return self.blocks.credit >= cost + reserve
+
+    def _taught(self, step: Step, lesson: Step) -> Iterator[Step]:
+        if self.estimate.shallow:
             lesson.run(weights=step.network.weights.source)
             return
-        importance = self.weigh(lesson) if cautious(step) else block.new_zeros(len(block))
+        importance = self.weigh(lesson) if cautious(step) else lesson.images.new_zeros(LESSON)
         if cautious(step):
             step.signals["selected"] = 0 if importance is None else importance.count_nonzero()
         if importance is not None:

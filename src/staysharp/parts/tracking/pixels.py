@@ -56,10 +56,17 @@ class Followed(NamedTuple):
     history: list[float]
 
 
-def follow(domain: Tensor, length: int, history: list[float], now: Tensor, k: float = 3.0) -> Followed:
+def follow(
+    domain: Tensor,
+    length: int,
+    history: list[float],
+    now: Tensor,
+    k: float = 3.0,
+    least: float = LEAST_DISTANCE,
+) -> Followed:
     """Compare a block's spread with that of the `length` before it, and then join it to them or start anew."""
     distance = float(distances(now, domain[None]))
-    threshold = max(LEAST_DISTANCE, k * median(history or [0]))
+    threshold = max(least, k * median(history or [0]))
     shifted = distance > threshold
     length = 1 if shifted else length + 1
     return Followed(
@@ -92,12 +99,15 @@ class Pixels(Policy):
         if self.domain is None:
             self.domain = now
             return False
-        seen = follow(self.domain, self.length, self.history, now, self.k)
+        seen = follow(self.domain, self.length, self.history, now, self.k, self.least_distance())
         step.signals.update(shift=seen.distance, shift_threshold=seen.threshold)
         if seen.shifted:
             self.leaving(step)
         self.domain, self.length, self.history = seen.domain, seen.length, seen.history
         return seen.shifted
+
+    def least_distance(self) -> float:
+        return LEAST_DISTANCE
 
     def leaving(self, step: Step) -> None:
         """Called at a shift, while `domain` and the weights are still those from before it."""

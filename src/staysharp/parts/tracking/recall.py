@@ -11,7 +11,11 @@ from staysharp.parts.step import Step
 from staysharp.parts.tracking.estimate import Estimate
 from staysharp.parts.tracking.pixels import LEAST_DISTANCE, Pixels, distances
 
-HALF_RESET_DISTANCE = 4.0
+HALF_RESET_DISTANCE = 5.0
+CLASS_DISTANCE = 4.0
+"""A change of classes can move the pixels this far."""
+COMMON_SHARE = 0.7
+"""Much of what one domain teaches serves the next, so learning starts this far towards the mean of all."""
 
 
 @dataclass(eq=False)
@@ -30,6 +34,9 @@ class Recall(Pixels):
         super().__post_init__()
         require_number("capacity", self.capacity, whole=True)
 
+    def least_distance(self) -> float:
+        return CLASS_DISTANCE if self.estimate.held else LEAST_DISTANCE
+
     def source_share(self, step: Step) -> float | Tensor:
         distance = float(step.signals["shift"])
         return distance**2 / (distance**2 + HALF_RESET_DISTANCE**2)
@@ -38,15 +45,23 @@ class Recall(Pixels):
         self.estimate.hasten()
         if not self.bank or self.domain is None:
             return
+        if step.network.norms.layers:  # without them no review would stop it on clean input
+            source, learned = (
+                step.network.weights.source,
+                torch.stack([entry["student"] for entry in self.bank]),
+            )
+            self.estimate.outset = outset = source.lerp(learned.mean(0), COMMON_SHARE)
+            step.student.weights = step.student.weights + self.source_share(step) * (outset - source)
         distance, index = distances(self.domain, torch.stack([entry["domain"] for entry in self.bank])).min(0)
         if distance < LEAST_DISTANCE:
             entry = self.bank.pop(int(index))
-            step.student.weights, step.signals["recalled"] = entry["student"], 1.0
+            step.student.weights = entry["student"]
+            step.signals.update(recalled=1.0, restored=0.0)
             vars(self.estimate).update(entry["estimate"])
 
     def leaving(self, step: Step) -> None:
         if self.capacity and self.estimate.active and not self.estimate.shallow:
-            names = ("count", "weights", "moments", "shallow", "warrant", "collapse", "leeway")
+            names = ("count", "weights", "moments", "shallow", "proven", "warrant", "collapse", "leeway")
             kept = {name: getattr(self.estimate, name) for name in names}
             entry = {"domain": self.domain, "student": step.student.weights, "estimate": kept}
             self.bank = [*self.bank, entry][-self.capacity :]

@@ -5,6 +5,8 @@ Mending the early layers undoes most of a collapse and leaves a skew. The rules 
 
 import math
 
+from torch.nn.functional import cosine_similarity
+
 from staysharp.model.network import Pass
 from staysharp.parts.tracking.blocks import BLOCK
 from staysharp.parts.tracking.candidates import Candidates
@@ -53,6 +55,14 @@ def is_clear(block: Candidates, *, expected: bool) -> bool:
     return after > (
         SKEW if expected else max(SKEW + leeway(block), LINGERING_COLLAPSE * (after < before / 2))
     )
+
+
+def is_confirmed(block: Candidates) -> bool:
+    """Whether the source model, with its early layers mended, favours the classes that recent predictions did."""
+    recent, fair = block.lessons.recent, block.measured.probabilities.mean(0)
+    if recent is None or not block.lessons.skewed(block.half.probabilities):
+        return False
+    return bool(cosine_similarity(recent.mean(0) - fair, block.half.probabilities.mean(0) - fair, 0) > 0.5)
 
 
 def lasting(block: Candidates, mended: Pass) -> float:
