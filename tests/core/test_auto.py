@@ -76,7 +76,7 @@ def test_a_new_domain_starts_from_what_others_taught_and_its_first_block_teaches
     first, second = visit(digits, "sensor noise", 2)[0].split(64)
     adapter(first)
     assert (adapter.last_step.reset, adapter.last_step.updated) == (True, False)
-    torch.testing.assert_close(student.weights - source, 0.7 * learned)
+    torch.testing.assert_close(student.weights - source, 0.5 * learned)
     adapter(second)
     assert adapter.last_step.updated
 
@@ -265,12 +265,12 @@ def test_runs_of_classes_are_told_from_a_shuffle_and_from_a_collapse(seed):
     assert not evidence.in_runs(shuffled + 20 * torch.eye(100)[0])
 
 
-def test_the_estimate_averages_over_the_last_third_of_a_domain():
+def test_the_estimate_averages_over_the_later_half_of_a_domain():
     part, zero = estimate.Estimate(), torch.zeros(1)
     for value, images in [(0.0, 64), (3.0, 32)]:
         part.add(zero + value, Moments(zero, zero + value), images)
     assert (float(part.weights), float(part.moments.variance)) == approx((1, 1))
-    part.count = torch.tensor(1856.0)
+    part.count = torch.tensor(1216.0)
     part.add(zero + 11, Moments(zero, zero), 64)
     assert float(part.weights) == approx(2)  # 64 of 640
 

@@ -31,7 +31,7 @@ def auto(
 ) -> Recipe:
     """Stay frozen until a shift shows, then adapt as far as it warrants. `docs/methods.md` has the reasons.
 
-    Every image gets one forward pass with fixed statistics. Now and then a block of 32 teaches, with
+    Every image gets one forward pass with fixed statistics. Now and then a block of up to 64 teaches, with
     L = `alignment`·(distance of each BatchNorm layer's input from its stored statistics) − `clarity`·Σ_c ‖q_c‖,
     where q_c holds the block's softened probabilities for class c. A model with few classes and no BatchNorm
     takes ETA's loss. Networks for small images train their first convolutions too.

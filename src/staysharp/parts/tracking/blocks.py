@@ -11,16 +11,14 @@ from staysharp.sizes import is_imagenet_size
 
 BLOCK = 64
 """Images per decision. Fewer make the statistics of late layers too noisy."""
-LESSON = BLOCK // 2
-"""Images per step. Twice the steps on half a block serve better than whole blocks."""
-MOST_CREDIT, FIRST_LESSONS = 24 * BLOCK, 8
+MOST_CREDIT, FIRST_LESSONS = 24 * BLOCK, 4
 MEASURING_COST, LEARNING_COST = 1.3, 3.2
 """Work is counted in forward passes of one image with fixed statistics."""
 
 
-def rarity(images: Tensor) -> int:
-    """Large images each carry more, so they teach half as often."""
-    return 2 if is_imagenet_size(images.shape[2:]) else 1
+def lesson_size(images: Tensor) -> int:
+    """Large images each carry more, so twice the steps on half a block serve them better."""
+    return BLOCK // 2 if is_imagenet_size(images.shape[2:]) else BLOCK
 
 
 @dataclass(eq=False)
@@ -47,7 +45,7 @@ class Blocks(Part):
         """The block that this batch completes, if it does. That is `step.images` for a batch of `BLOCK`."""
         if not self.gathered:
             self.gathered, self.block = True, self._gather(step.images.to(step.network.dtype))
-            advance = 0 if self.begun else FIRST_LESSONS / rarity(step.images) * LESSON * LEARNING_COST
+            advance = 0 if self.begun else FIRST_LESSONS * lesson_size(step.images) * LEARNING_COST
             self.credit = min(self.credit + advance + self.budget * len(step.images), MOST_CREDIT)
             self.begun = True
         return self.block

@@ -10,12 +10,12 @@ from staysharp.model.norms import Moments
 from staysharp.parts.base import state
 from staysharp.parts.statistics import Statistics
 from staysharp.parts.step import Step
-from staysharp.parts.tracking.blocks import BLOCK, LESSON
+from staysharp.parts.tracking.blocks import BLOCK
 from staysharp.parts.tracking.views import as_in_training, has_training_view
 
 YOUNG, LONGEST_COUNT = 2 * BLOCK, 48 * BLOCK
-LEARNING_HORIZON, SKEWED_HORIZON = 3 * LESSON, 4 * BLOCK
-"""The estimate describes the last third of the images measured in a domain, and at least this many.
+LEARNING_HORIZON, SKEWED_HORIZON = 3 * BLOCK // 2, 4 * BLOCK
+"""The estimate describes the later half of the images measured in a domain, and at least this many.
 A longer mean would lag behind the lessons; on skewed classes a shorter one would follow the classes.
 """
 OUTDATED = 0.25
@@ -87,7 +87,7 @@ class Estimate(Statistics):
         count = (self.count + images).clamp(max=LONGEST_COUNT)
         if self.active and self.moments is not None:
             horizon = SKEWED_HORIZON if self.shallow else LEARNING_HORIZON
-            share = images / min(float(count), max(horizon, float(count) / 3))
+            share = images / min(float(count), max(horizon, float(count) / 2))
             weights = self.weights.lerp(weights, share)
             moments = self._towards(moments, share)
         self.weights, self.moments, self.count = weights, moments, count

@@ -11,7 +11,7 @@ from staysharp.parts.base import state
 from staysharp.parts.readouts import Prediction, Readout
 from staysharp.parts.step import Step
 from staysharp.parts.tracking import skew
-from staysharp.parts.tracking.blocks import BLOCK, LESSON, MEASURING_COST
+from staysharp.parts.tracking.blocks import BLOCK, MEASURING_COST
 from staysharp.parts.tracking.comparison import DOUBT, EVEN_SHIFT, LEAST_SHIFT, Comparison, Verdict
 from staysharp.parts.tracking.estimate import YOUNG
 from staysharp.parts.tracking.evidence import SKEW, gaps
@@ -109,7 +109,7 @@ class Gate(Readout):
         suspect = self._suspect(step)
         if suspect and self.due and self.lessons.skew(self.lessons.recent) > SUDDEN_SKEW:
             estimate.doubt = DOUBT
-        usable = estimate.count >= LESSON and not (suspect or estimate.outdated(measured.moments, network))
+        usable = estimate.count >= BLOCK / 2 and not (suspect or estimate.outdated(measured.moments, network))
         verdict = self._verdict(step, comparison, in_full=bool(usable) and not estimate.shallow)
         gap = _least_gap(verdict, shift, first=not (self.due or estimate.doubt))
         self.due = blocks.age + min(max(gap, blocks.age), LONGEST_GAP)

@@ -10,12 +10,14 @@ from staysharp.parts.base import require_number, state
 from staysharp.parts.objectives import Objective
 from staysharp.parts.selection import NonRedundant
 from staysharp.parts.step import Step
-from staysharp.parts.tracking.blocks import BLOCK, LEARNING_COST, LESSON, MEASURING_COST, Blocks, rarity
+from staysharp.parts.tracking.blocks import BLOCK, LEARNING_COST, MEASURING_COST, Blocks, lesson_size
 from staysharp.parts.tracking.estimate import YOUNG, Estimate
 from staysharp.parts.tracking.evidence import FILLABLE, SKEW, clarity, concentration, gaps, in_runs
 
 GROSS_SKEW = 0.25
-LONGEST_GAP, MOST_RESERVE = 4 * BLOCK, 14 * BLOCK
+LONGEST_GAP, MOST_RESERVE = 8 * BLOCK, 14 * BLOCK
+QUICK_START = 5 * BLOCK
+"""Until this many images are measured, more steps count for more than quieter ones, so lessons take half a block."""
 SOFTER = 2.0
 """Among few classes most predictions are sure, and teach only at a higher temperature."""
 
@@ -74,16 +76,17 @@ class Lessons(NonRedundant):
         if block is None or estimate.held or not (estimate.active or ungated):
             return
         images = step.images.to(block.dtype) if len(step.images) > BLOCK else block
-        cost = LESSON * (MEASURING_COST if estimate.shallow else LEARNING_COST)
         for index in range(len(images) // BLOCK):
             age = self.blocks.age + index * BLOCK
             if age < self.due or (step.student.batches and not age):
                 continue
+            size = BLOCK // 2 if estimate.count < QUICK_START else lesson_size(block)
+            cost = size * (MEASURING_COST if estimate.shallow else LEARNING_COST)
             if not self._affordable(cost) or (not estimate.shallow and self.unfair(step)):
                 return
             self.blocks.spend(cost)
-            self.due = age + rarity(block) * min(int(0.15 * age), LONGEST_GAP)
-            chosen = images[index :: len(images) // LESSON][:LESSON]
+            self.due = age + min(int(0.3 * age), LONGEST_GAP) * size // lesson_size(block)
+            chosen = images[index :: len(images) // size][:size]
             yield from self._taught(step, step.lesson(estimate.view(step, chosen), f"lesson {index}"))
 
     def _affordable(self, cost: float) -> bool:
@@ -95,7 +98,7 @@ class Lessons(NonRedundant):
         if self.estimate.shallow:
             lesson.run(weights=step.network.weights.source)
             return
-        importance = self.weigh(lesson) if cautious(step) else lesson.images.new_zeros(LESSON)
+        importance = self.weigh(lesson) if cautious(step) else lesson.images.new_zeros(len(lesson.images))
         if cautious(step):
             step.signals["selected"] = 0 if importance is None else importance.count_nonzero()
         if importance is not None:

@@ -14,7 +14,7 @@ from staysharp.parts.tracking.pixels import LEAST_DISTANCE, Pixels, distances
 HALF_RESET_DISTANCE = 5.0
 CLASS_DISTANCE = 4.0
 """A change of classes can move the pixels this far."""
-COMMON_SHARE = 0.7
+COMMON_SHARE = 0.5
 """Much of what one domain teaches serves the next, so learning starts this far towards the mean of all."""
 
 

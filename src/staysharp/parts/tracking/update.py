@@ -9,7 +9,7 @@ from torch import Tensor
 from staysharp.parts.losses import entropy
 from staysharp.parts.selection import reliability_margin
 from staysharp.parts.step import Step
-from staysharp.parts.tracking.blocks import BLOCK
+from staysharp.parts.tracking.blocks import BLOCK, lesson_size
 from staysharp.parts.tracking.estimate import Estimate
 from staysharp.parts.tracking.lessons import cautious
 from staysharp.parts.updates import MakeOptimizer, Update, sgd
@@ -40,8 +40,8 @@ class AnchoredUpdate(Update):
 
     Without them, a step shrinks with the share of images that the model is unsure of, which is small on clean
     input. Adam ignores the size of the weights, so steps are scaled down for a model with small ones. They also
-    shrink as a domain lasts, since their noise then costs more than their speed gains. The caller's own optimizer
-    gets none of this, and moves no filter.
+    shrink in a short lesson, and as a domain lasts, since noise then costs more than speed gains. The caller's
+    own optimizer gets none of this, and moves no filter.
     """
 
     estimate: Estimate = field(default_factory=Estimate)
@@ -81,7 +81,8 @@ class AnchoredUpdate(Update):
             return 1.0
         weights = step.network.weights
         size = float(weights.source[~weights.in_filters].square().mean().sqrt())
-        rate = min(1, size / USUAL_SIZE) * min(1, FULL_RATE_IMAGES / float(self.estimate.count)) ** 0.5
+        youth = min(1, FULL_RATE_IMAGES / float(self.estimate.count))
+        rate = min(1, size / USUAL_SIZE) * (youth * len(step.images) / lesson_size(step.images)) ** 0.5
         if step.network.norms.layers:
             return rate
         return rate * float((entropy(step.live.logits) > reliability_margin(step.classes)).float().mean())
