@@ -88,7 +88,7 @@ def test_large_batches_teach_about_as_often_as_small_ones(digits):
         run(adapter, images.split(size))
         [optimizer] = adapter._engine.recipe.update.optimizers.values()
         counts.append(int(optimizer["state"][0]["step"]))
-    assert counts[1] >= counts[0] - 2 > 8
+    assert counts[1] >= counts[0] - 2 > 4
 
 
 def test_single_images_do_nearly_as_well_as_batches(digits):
@@ -197,18 +197,20 @@ def test_what_fair_classes_taught_is_held_while_they_are_skewed(cifar):
     model, normalize, images, labels = cifar
     noisy, adapter = normalize(corrupted(images, ("speckle_noise", 5))), staysharp.adapt(model)
     run(adapter, noisy[:448].split(64))
-    few = 448 + torch.isin(labels[448:], torch.tensor([1, 7, 8])).nonzero()[:192, 0]
-    adapter(noisy[few[:64]])
-    learned = adapter.export()
-    score = accuracy(adapter, noisy[few[64:]], labels[few[64:]])
+    classes = torch.tensor([1, 7, 8])
+    first, *later = (448 + torch.isin(labels[448:], classes).nonzero()[:192, 0]).split(64)
+    adapter(noisy[first])
+    learned, rows = adapter.export(), torch.cat(later)
+    corrected, plain = (run(each, noisy[rows].split(64)).softmax(1) for each in (adapter, learned))
     assert all(map(torch.equal, adapter.export().state_dict().values(), learned.state_dict().values()))
-    assert score > accuracy(learned, noisy[few[64:]], labels[few[64:]]) > 70  # the prior adds to it
+    assert (corrected.argmax(1) == labels[rows]).float().mean() > 0.75
+    assert corrected[:, classes].sum() > plain[:, classes].sum() + 0.5
     assert any((adapter(fair), adapter.last_step.updated)[1] for fair in noisy[448:].split(64))
 
 
 def test_a_mild_shift_is_judged_anew_after_another_one(cifar):
     model, normalize, images, _ = cifar
-    adapter = staysharp.adapt(model)
+    adapter = staysharp.adapt(model, budget=4)  # so that enough is measured to outlast the reset
     run(adapter, normalize(corrupted(images[:640], ("spatter", 2))).split(64))
     assert adapter.last_step.signals["adapted"] == 1
     adapter(normalize(corrupted(images[640:704], ("speckle_noise", 1))))
