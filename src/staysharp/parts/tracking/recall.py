@@ -46,10 +46,8 @@ class Recall(Pixels):
         if not self.bank or self.domain is None:
             return
         if step.network.norms.layers:  # without them no review would stop it on clean input
-            source, learned = (
-                step.network.weights.source,
-                torch.stack([entry["student"] for entry in self.bank]),
-            )
+            source = step.network.weights.source
+            learned = torch.stack([entry["student"] for entry in self.bank])
             self.estimate.outset = outset = source.lerp(learned.mean(0), COMMON_SHARE)
             step.student.weights = step.student.weights + self.source_share(step) * (outset - source)
         distance, index = distances(self.domain, torch.stack([entry["domain"] for entry in self.bank])).min(0)
