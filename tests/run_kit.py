@@ -71,7 +71,8 @@ def film(name, images, codec="png", pixels="rgb24", prepare=lambda stream: None,
 
     with av.open(name, "w", options=options) as container:
         stream = container.add_stream(codec, rate=4)
-        (stream.height, stream.width), stream.pix_fmt = images[0].shape[:2], pixels
+        encoder = stream.codec_context
+        (encoder.height, encoder.width), encoder.pix_fmt = images[0].shape[:2], pixels
         prepare(stream)
         for image in images:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(image, format="rgb24")))

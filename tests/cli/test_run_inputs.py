@@ -89,6 +89,14 @@ def test_broken_videos_say_so_and_the_next_is_read(run):
     assert 10 < column("file").count("cut.mkv") < 30
 
 
+def test_a_video_whose_tags_are_not_utf8_is_read(run):
+    film("a.mkv", pictures(), "ffv1", "bgr0", lambda stream: stream.metadata.update(title="Cafe-terrace"))
+    Path("a.mkv").write_bytes(Path("a.mkv").read_bytes().replace(b"Cafe-terrace", b"Caf\xe9-terrace"))
+    assert b"Caf\xe9" in Path("a.mkv").read_bytes()
+    run("--method source", "a.mkv")
+    assert column("error") == [""] * 12
+
+
 def test_video_needs_its_extra(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     Path("a.mp4").touch()

@@ -36,7 +36,7 @@ def read(path: Path) -> Iterator[Frame]:
     av = import_extra("av", "video")
     options = {"format_whitelist": FORMATS, "max_pixels": str(MAX_PIXELS)}
     try:
-        with av.open(f"file:{path}", options=options, metadata_errors="replace") as container:
+        with av.open(f"file:{path}", options=options) as container:
             yield from _frames(av, container)
     except av.FFmpegError as error:
         raise InputError(f"not a whole video in a supported format ({error.strerror})") from error
@@ -46,7 +46,7 @@ def _frames(av: Any, container: Any) -> Iterator[Frame]:
     stream = container.streams.best("video")
     if stream is None or stream.codec_context is None:
         raise InputError("it has no video track that can be decoded")
-    if stream.width * stream.height > MAX_PIXELS:
+    if stream.codec_context.width * stream.codec_context.height > MAX_PIXELS:
         raise InputError(f"each frame is {TOO_LARGE}")
     stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}  # the size may change on the way
     origin, stretch = (container.start_time or 0) / av.time_base, float(stream.sample_aspect_ratio or 1)
