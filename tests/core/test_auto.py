@@ -173,14 +173,13 @@ def test_clean_images_do_not_pay_for_the_noisy_ones_between_them(cifar):
 
 def adapts_in_full(model, images):
     adapter = staysharp.adapt(model)
-    run(adapter, images.split(64))
     estimate = adapter._engine.recipe.statistics
-    return estimate.active and not estimate.shallow
+    return all(estimate.active and not estimate.shallow for _ in map(adapter, images.split(64)))
 
 
 def test_a_collapse_that_deepens_is_not_taken_for_skewed_classes(cifar, monkeypatch):
     model, normalize, images, _ = cifar
-    stages = zip(images.split(128), np.linspace(0, 5, 10).tolist(), strict=True)
+    stages = zip(images.split(64), np.linspace(0, 5, 20).tolist(), strict=True)
     stream = torch.cat([corrupted(part, ("gaussian_blur", 5), ("spatter", depth)) for part, depth in stages])
     assert adapts_in_full(model, normalize(stream))
     monkeypatch.setattr(skew, "DEEPEST_COLLAPSE", -1)

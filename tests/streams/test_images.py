@@ -53,7 +53,7 @@ def test_cmyk_and_palette():
     image = Image.fromarray(PIXELS)
     assert np.array_equal(seen(image.convert("CMYK"), "TIFF"), PIXELS)
     assert np.abs(seen(image.convert("CMYK"), "JPEG", quality=100).astype(int) - PIXELS).max() <= 3
-    assert np.array_equal(seen(image.quantize(), "GIF"), PIXELS)
+    assert np.array_equal(seen(image.quantize(method=Image.Quantize.MEDIANCUT), "GIF"), PIXELS)
 
 
 def test_transparency_lies_on_white():
