@@ -74,7 +74,7 @@ class Engine:
         else:
             output, report = self._guarded(inputs, sound, fresh, learn)
             if lanes and learn and any(fresh):
-                lanes.watch(pixels, fresh, steady=bool(report.signals.get("adapted")) and not report.reset)
+                lanes.watch(pixels, fresh, steady=bool(report.signals.get("shifted")) and not report.reset)
         self.student.batches += 1
         return output, report
 
@@ -122,9 +122,7 @@ class Engine:
             return self._answer(inputs, sound, [False] * len(inputs), learn)
 
     def settled(self) -> tuple[Tensor, Moments | None]:
-        """The weights and fixed statistics that stand for all that has been learned."""
-        statistics = self.recipe.statistics
-        return statistics.deployed(self.student.weights, self.network.weights.source), statistics.settled()
+        return self.recipe.statistics.deployed(self.student.weights, self.network)
 
     def _answer(
         self, inputs: Inputs, sound: list[bool], fresh: list[bool], learn: bool

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from staysharp.model.network import Inputs, Pass
+from staysharp.model.network import Inputs, Network, Pass
 from staysharp.model.norms import Moments
 from staysharp.parts.base import Part, state
 from staysharp.parts.step import Step
@@ -28,9 +28,9 @@ class Statistics(Part):
         """Fixed statistics that stand for the recent stream, or `None` for the stored ones."""
         return None
 
-    def deployed(self, student: Tensor, source: Tensor) -> Tensor:
-        """The weights that go with the settled statistics."""
-        return student
+    def deployed(self, student: Tensor, network: Network) -> tuple[Tensor, Moments | None]:
+        """The weights and fixed statistics that stand for all that has been learned."""
+        return student, self.settled()
 
 
 @dataclass(eq=False)

@@ -18,8 +18,10 @@ LEAST_SHIFT, LEAST_SKEWED_SHIFT = 0.008, 0.03
 """Below these, the early layers' variances differ from the stored ones no more than on clean images."""
 EVEN_SHIFT = 0.1
 """At this shift any gain in clarity justifies adapting."""
-LANE_GAIN = 0.04
-"""Kinds that look alike share a lane, and the mildest pays for adapting it. So a lane needs this clear a gain."""
+LANE_GAIN, LANE_FULL_GAIN = 0.04, 0.12
+"""Kinds that look alike share a lane, and the mildest pays for adapting it. So a lane needs the first gain to adapt,
+and goes only part of the way below the second. At halfway even the mildest kind loses nothing, as a rule.
+"""
 DOUBT = 2
 """Class mixes outlast shifts, and a block of one hard class can look fair. So a skew ends after this many."""
 SURE = 0.9
@@ -95,11 +97,15 @@ class Comparison(Candidates):
             gain, means = early - late.mean().clamp(min=0) / 3, [float(x.mean()) for x in (early, late, left)]
             shallow = shallow or (means[0] < DECISIVE and skew.may_be_slight(self, *means))
         margin = self.step.signals["margin"] = float(gain.mean()) - self._bar()
+        if self.step.in_lane:
+            self.lessons.estimate.reach = float((gain.mean() / LANE_FULL_GAIN).clamp(0.5, 1))
         error = float(gain.std()) / math.sqrt(len(gain))
         # The first half alone risks little, so it needs less evidence.
         adapt = None if -2 * error < margin < (error / 2 if fillable else error) else margin > 0
         shallow = shallow or (fillable and margin < error and not in_full)
-        return self._verdict(adapt, shallow, first if shallow else last), kept
+        # Under its own statistics a block of one class gains clarity and loses the class. Later blocks do not.
+        erased = self.lessons.estimate.doubt > 0 and self.shift < EVEN_SHIFT
+        return self._verdict(adapt, shallow, self.frozen if erased else first if shallow else last), kept
 
     def _clarity(self, result: Pass) -> Tensor:
         return clarity(result.logits, self.measured.probabilities)

@@ -35,6 +35,8 @@ class Estimate(Statistics):
     moments: Moments | None = state(on_reset="keep")
     outset: Tensor | None = state(on_reset="keep")
     """The weights that learning starts from in a new domain, once other domains have taught any."""
+    reach: float = state(1.0, on_reset="keep")
+    """How much of the way from the frozen model to this estimate the predictions go."""
     shallow: bool = state(False, on_reset="keep")
     """Whether only the first half of the layers adapt, because the classes may be skewed."""
     proven: bool = state(False, on_reset="keep")
@@ -74,8 +76,13 @@ class Estimate(Statistics):
     def settled(self) -> Moments | None:
         return self.moments if self.active else None
 
-    def deployed(self, student: Tensor, source: Tensor) -> Tensor:
-        return self.weights if self.active else source
+    def deployed(self, student: Tensor, network: Network) -> tuple[Tensor, Moments | None]:
+        if not self.active:
+            return network.weights.source, None
+        if self.reach == 1 or self.moments is None:
+            return self.weights, self.moments
+        moments = _between(network.norms.stored, self.moments, self.reach)
+        return network.weights.source.lerp(self.weights, self.reach), moments
 
     def takes_views(self, block: Tensor) -> bool:
         return self.votes > 0 and has_training_view(block)
@@ -89,7 +96,7 @@ class Estimate(Statistics):
             horizon = SKEWED_HORIZON if self.shallow else LEARNING_HORIZON
             share = images / min(float(count), max(horizon, float(count) / 2))
             weights = self.weights.lerp(weights, share)
-            moments = self._towards(moments, share)
+            moments = _between(self.moments, moments, share)
         self.weights, self.moments, self.count = weights, moments, count
 
     def refresh(self, source: Tensor, moments: Moments, restored: float) -> None:
@@ -98,7 +105,7 @@ class Estimate(Statistics):
         The statistics follow as far as a reset has just `restored` the weights.
         """
         if not self.shallow:
-            self.moments = self._towards(moments, restored)
+            self.moments = _between(self.moments or moments, moments, restored)
         elif self.count <= SKEWED_HORIZON:
             self.add(source, moments, BLOCK)
 
@@ -116,10 +123,6 @@ class Estimate(Statistics):
     def drop(self) -> None:
         self.count, self.proven = torch.zeros_like(self.count), False
 
-    def _towards(self, moments: Moments, share: float) -> Moments:
-        pairs = zip(self.moments or moments, moments, strict=True)
-        return Moments(*(old.lerp(new, share) for old, new in pairs))
-
     def _shares(self, network: Network) -> list[float]:
         layers = len(network.norms.sizes)
         return [float(not self.shallow or index < shallow_layers(network)) for index in range(layers)]
@@ -127,3 +130,7 @@ class Estimate(Statistics):
 
 def shallow_layers(network: Network) -> int:
     return (len(network.norms.sizes) + 1) // 2
+
+
+def _between(start: Moments, end: Moments, share: float) -> Moments:
+    return Moments(*(old.lerp(new, share) for old, new in zip(start, end, strict=True)))

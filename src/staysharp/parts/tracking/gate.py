@@ -71,11 +71,13 @@ class Gate(Readout):
             if due or (not estimate.held and self._suspect(step)):
                 seen = self._review(step, block)
         if seen is None or block is not step.images:
-            seen = step.run(weights=estimate.deployed(step.student.weights, step.network.weights.source))
+            seen = step.network.run(step.inputs, *estimate.deployed(step.student.weights, step.network))
         else:
             blocks.spend(-BLOCK)  # one of the review's passes was no extra work
         self.lessons.note(seen.probabilities)
-        step.signals["adapted"] = float(estimate.active)
+        step.signals.update(
+            adapted=float(estimate.active), shifted=float(estimate.active or bool(self.gains))
+        )
         recent, fair = self.lessons.recent, self.lessons.fair
         if block is not None and not (estimate.proven or estimate.shallow) and estimate.count >= YOUNG:
             estimate.proven = fair is not None and self.lessons.skew(recent) < SKEW / 2
