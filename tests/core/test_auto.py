@@ -13,7 +13,7 @@ import staysharp
 from staysharp import demo, zoo
 from staysharp.model.network import Inputs, Network
 from staysharp.model.norms import Moments
-from staysharp.parts.tracking import estimate, evidence, lessons, pixels, skew
+from staysharp.parts.tracking import comparison, estimate, evidence, lessons, pixels, skew
 from staysharp.streams.corruptions import corrupt
 
 
@@ -169,6 +169,51 @@ def test_clean_images_do_not_pay_for_the_noisy_ones_between_them(cifar):
     )
     assert adapted[1::2].mean() >= frozen[1::2].mean() - 0.01
     assert adapted[::2].mean() > frozen[::2].mean() + 0.25
+
+
+def test_a_shifted_stream_is_divided_even_if_it_stays_frozen_as_a_whole(cifar, monkeypatch):
+    model, normalize, images, labels = cifar
+    monkeypatch.setattr(comparison.Comparison, "_bar", lambda self: 0.04 if self.step.in_lane else 9)
+    images[::2] = corrupted(images[::2], ("speckle_noise", 5))
+    adapter, frozen = staysharp.adapt(model), staysharp.adapt(model, "source")
+    early, late = normalize(images[:448]).split(64), normalize(images[448:]).split(64)
+    torch.testing.assert_close(run(adapter, early), run(frozen, early))
+    right, base = ((run(each, late).argmax(1) == labels[448:]).float().mean() for each in (adapter, frozen))
+    assert right > base + 0.05
+
+
+@pytest.mark.parametrize(("full_gain", "reach"), [(1e-3, 1), (9, 0.5)])
+def test_a_lane_that_gains_little_goes_halfway(cifar, monkeypatch, full_gain, reach):
+    model, normalize, images, _ = cifar
+    monkeypatch.setattr(comparison, "LANE_FULL_GAIN", full_gain)
+    images[::2] = corrupted(images[::2], ("speckle_noise", 5))
+    adapter = staysharp.adapt(model)
+    run(adapter, normalize(images).split(64))
+    engine, estimate = adapter._engine, adapter._engine.recipe.statistics
+    assert estimate.reach == 1  # the undivided state
+    engine.state.restore(engine.state.snapshot() | max(engine.recipe.lanes.states, key=images_measured))
+    weights, moments = engine.settled()
+    source, stored = engine.network.weights.source, engine.network.norms.stored
+    for used, start, end in zip(
+        (weights, *moments), (source, *stored), (estimate.weights, *estimate.moments), strict=True
+    ):
+        assert not torch.equal(start, end)
+        torch.testing.assert_close(used, (1 - reach) * start + reach * end)
+
+
+def images_measured(lane):
+    return next(float(value) for name, value in lane.items() if name.endswith(".count"))
+
+
+def test_after_a_skew_a_mild_block_is_not_answered_with_its_own_statistics(cifar):
+    model, normalize, images, _ = cifar
+    first, second = normalize(corrupted(images[:128], ("speckle_noise", 4))).split(64)
+    trusting, doubting = (staysharp.adapt(model, prior_correction=False) for _ in range(2))
+    frozen = staysharp.adapt(model, "source")
+    doubting._engine.recipe.statistics.doubt = comparison.DOUBT
+    assert not torch.equal(trusting(first), frozen(first))
+    torch.testing.assert_close(doubting(first), frozen.predict(first))
+    assert not torch.equal(doubting(second), frozen(second))
 
 
 def adapts_in_full(model, images):

@@ -62,7 +62,7 @@ class Lanes(Part):
         return lane.where(share > SURE, NO_LANE).tolist()
 
     def watch(self, images: Tensor, counted: list[bool], *, steady: bool) -> None:
-        """Look for kinds in an undivided stream, as long as it stays `steady`: adapted, and without a reset."""
+        """Look for kinds in an undivided stream, as long as it stays `steady`: shifted, and without a reset."""
         if not steady or self.most == 1:
             self._begin()
         elif self.age + len(images) <= self.due - WINDOW:
