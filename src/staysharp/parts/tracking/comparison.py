@@ -67,9 +67,11 @@ class Comparison(Candidates):
         else:
             estimate.doubt = max(0, estimate.doubt - (not ordered))  # runs alone may be a shift in mid-block
             verdict, kept = self._by_clarity(ordered, in_full, earlier)
-        estimate.warrant, estimate.collapse, estimate.leeway = (
-            (self.shift, skew.of_frozen(self), skew.leeway(self)) if verdict.in_full else (None, 0.0, 0.0)
-        )
+        if verdict.in_full:
+            estimate.warrant, estimate.collapse = self.shift, skew.of_frozen(self)
+        elif estimate.doubt or not (ordered and "restored" in self.step.signals):
+            estimate.warrant, estimate.collapse = None, 0.0  # runs at a reset may be the shift's own
+        estimate.leeway = skew.leeway(self) if verdict.in_full else 0.0
         return verdict, kept
 
     def _severe(self) -> bool:
