@@ -21,8 +21,8 @@ short() { cifar short --stream recurring --option laps=3 --images-per-domain 200
 ccc() { cifar ccc --stream ccc --option images=150000 --method "$rivals"; }
 gradual() { cifar gradual --stream gradual --images-per-domain 576 --method "$rivals"; }
 mixed() { cifar mixed --stream mixed --images-per-domain 5000 --method "$rivals"; }
-sorted() { cifar sorted --stream correlated --images-per-domain 5000 --method "${METHODS:-auto,rotta}"; }
-million() { DATASETS=cifar10 cifar million --stream ccc --option images=1000000 --method auto; }
+sorted() { cifar sorted --stream correlated --images-per-domain 5000 --method "${METHODS:-source,auto,rotta}"; }
+million() { DATASETS=cifar10 cifar million --stream ccc --option images=1000000 --method source,auto; }
 clean() {
     cifar clean --stream clean --images-per-domain 5000 --method "${METHODS:-source,auto}" --option sort=false,true
     cifar clean --stream clean --images-per-domain 5000 --method auto --batch-size 1
@@ -41,17 +41,18 @@ ablation() {
     cifar ablation --stream clean --images-per-domain 1920 --method auto --option gate=true,false --option sort=false,true
 }
 
-# photos MODEL IMAGES
+# photos EXPERIMENT MODEL CLEAN_IMAGES IMAGES_PER_CORRUPTION
 photos() {
-    local common="--output $output/$1 --data $data/imagenet --model timm:$1 --images-per-domain $2"
-    staysharp bench $common --stream clean --option sort=false,true --method source,auto
-    staysharp bench $common --corruptions gaussian_noise --method source,abr,auto
+    local common="--output $output/$1 --data $data/imagenet --model $2"
+    staysharp bench $common --images-per-domain $3 --stream clean --option sort=false,true --method source,auto
+    staysharp bench $common --images-per-domain $4 --corruptions gaussian_noise,defocus_blur,fog --method source,abr,auto
 }
-resnet18() { photos resnet18.tv_in1k 384; }
-resnet50() { photos resnet50.tv_in1k 256; }
-vit() { photos vit_tiny_patch16_224.augreg_in21k_ft_in1k 384; }
+resnet18() { photos resnet18 timm:resnet18.tv_in1k 2300 640; }
+resnet50() { photos resnet50 timm:resnet50.tv_in1k 1280 384; }
+vit_tiny() { photos vit_tiny timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k 1280 640; }
+vit_base() { photos vit_base hf:google/vit-base-patch16-224 384 256; }
 
-everything="clean continual recurring short ccc gradual mixed sorted small million ablation resnet18 resnet50 vit"
+everything="clean continual recurring short ccc gradual mixed sorted small million ablation resnet18 resnet50 vit_tiny vit_base"
 for experiment in ${@:-$everything}; do
     $experiment
 done

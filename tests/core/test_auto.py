@@ -231,6 +231,21 @@ def test_a_collapse_that_deepens_is_not_taken_for_skewed_classes(cifar, monkeypa
     assert not adapts_in_full(model, normalize(stream))  # without the history, it cannot tell
 
 
+def test_runs_erase_that_history_only_if_they_outlast_a_reset(cifar, monkeypatch):
+    model, normalize, images, _ = cifar
+    adapter = staysharp.adapt(model)
+    estimate = adapter._engine.recipe.statistics
+    run(adapter, normalize(corrupted(images[:192], ("speckle_noise", 5))).split(64))
+    warrant = estimate.warrant
+    monkeypatch.setattr(lessons, "in_runs", lambda logits: True)  # as when a shift falls in mid-block
+    first, *later = normalize(corrupted(images[192:384], ("speckle_noise", 3))).split(64)
+    adapter(first)
+    assert (adapter.last_step.reset, estimate.shallow) == (True, True)
+    assert estimate.warrant == warrant > 0
+    run(adapter, later)
+    assert estimate.warrant is None
+
+
 def test_a_collapse_that_fades_the_middle_layers_is_not_taken_for_skewed_classes(cifar):
     model, normalize, images, _ = cifar
     thresholds = 50 + 150 * torch.rand(images[:256].shape, generator=torch.Generator().manual_seed(0))
