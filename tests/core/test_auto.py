@@ -374,3 +374,16 @@ def test_predictions_in_runs_are_unfair_even_where_their_mix_is_not():
     ordered = (8 * torch.eye(32)[torch.arange(64) // 2]).softmax(1)
     part.fair = shuffled = ordered[torch.randperm(64, generator=torch.Generator().manual_seed(0))]
     assert [(part.note(each), part.unfair(step))[1] for each in (shuffled, ordered)] == [False, True]
+
+
+def test_a_long_drift_does_not_hide_the_next_shift():
+    """Each block lies a tenth of a deviation further on, so the threshold rises as fast as the distance."""
+
+    def at(place):
+        return torch.tensor([[place], [1.0]])
+
+    domain, length, history = at(0.0), 1, [1.0]
+    for block in range(100):
+        seen = pixels.follow(domain, length, history, at(block / 10))
+        domain, length, history = seen.domain, seen.length, seen.history
+    assert pixels.follow(domain, length, history, at(12.0)).shifted

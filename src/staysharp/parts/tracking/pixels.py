@@ -16,6 +16,8 @@ from staysharp.parts.tracking.blocks import Blocks
 LEAST_DISTANCE = 0.8
 """A squared distance between domains, in units of the spread of their images."""
 DETAIL = 96
+RECENT = 10
+"""The blocks whose median distance sets the threshold."""
 
 
 def signatures(images: Tensor) -> Tensor:
@@ -66,12 +68,13 @@ def follow(
 ) -> Followed:
     """Compare a block's spread with that of the `length` before it, and then join it to them or start anew."""
     distance = float(distances(now, domain[None]))
-    threshold = max(least, k * median(history or [0]))
+    usual = median(history or [0])
+    threshold = max(least, k * usual)
     shifted = distance > threshold
-    length = 1 if shifted else length + 1
-    return Followed(
-        distance, threshold, shifted, domain.lerp(now, 1 / length), length, [*history[-9:], distance]
-    )
+    # A drift can leave a long mean far behind. The threshold would rise with the distance, and miss every shift.
+    length = 1 if shifted else min(length + 1, RECENT) if usual > least else length + 1
+    history = [*history, distance][-RECENT:]
+    return Followed(distance, threshold, shifted, domain.lerp(now, 1 / length), length, history)
 
 
 @dataclass(eq=False)
