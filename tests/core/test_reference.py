@@ -32,7 +32,7 @@ def test_trajectories(key, shared):
     def normalized(images):
         return classifier.preprocessing.normalize(torch.from_numpy(images).permute(0, 3, 1, 2))
 
-    def gap(nudge):
+    def trajectory(nudge):
         method = key.partition("_")[0]
         adapter = staysharp.adapt(
             classifier.module,
@@ -42,11 +42,12 @@ def test_trajectories(key, shared):
             precision="float32",
             **SETTINGS[key],
         )
-        outputs = torch.stack([adapter(normalized(images) * (1 + nudge)) for images in reference["images"]])
-        return (outputs - torch.from_numpy(reference[key])).abs().max()
+        return torch.stack([adapter(normalized(images) * (1 + nudge)) for images in reference["images"]])
 
     tolerance = 1e-3 if key in ("source", "bn", "lame") else 0.05 if key == "roid" else 0.2
     # ROID amplifies rounding: the last bit of its input moves the gap between 0.01 and 0.2, and so does the CPU.
     # Two different methods lie over 1 apart, which no such nudge could close.
-    nudges = (0, 2**-23, -(2**-23)) if key.startswith("roid") else (0,)
-    assert min(map(gap, nudges)) <= tolerance
+    nudges = (0, 2**-23, -(2**-23)) if key == "roid_no_prior" else (0,)
+    expected = torch.from_numpy(reference[key])
+    outputs = min(map(trajectory, nudges), key=lambda each: (each - expected).abs().max())
+    torch.testing.assert_close(outputs, expected, atol=tolerance, rtol=0)

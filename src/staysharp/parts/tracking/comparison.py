@@ -67,10 +67,11 @@ class Comparison(Candidates):
         else:
             estimate.doubt = max(0, estimate.doubt - (not ordered))  # runs alone may be a shift in mid-block
             verdict, kept = self._by_clarity(ordered, in_full, earlier)
+        mid_block_shift = ordered and "restored" in self.step.signals and not estimate.doubt
         if verdict.in_full:
             estimate.warrant, estimate.collapse = self.shift, skew.of_frozen(self)
-        elif estimate.doubt or not (ordered and "restored" in self.step.signals):
-            estimate.warrant, estimate.collapse = None, 0.0  # runs at a reset may be the shift's own
+        elif not mid_block_shift:
+            estimate.warrant, estimate.collapse = None, 0.0
         estimate.leeway = skew.leeway(self) if verdict.in_full else 0.0
         return verdict, kept
 
@@ -105,9 +106,11 @@ class Comparison(Candidates):
         # The first half alone risks little, so it needs less evidence.
         adapt = None if -2 * error < margin < (error / 2 if fillable else error) else margin > 0
         shallow = shallow or (fillable and margin < error and not in_full)
-        # Under its own statistics a block of one class gains clarity and loses the class. Later blocks do not.
-        erased = self.lessons.estimate.doubt > 0 and self.shift < EVEN_SHIFT
-        return self._verdict(adapt, shallow, self.frozen if erased else first if shallow else last), kept
+        rival = first if shallow else last
+        if self.lessons.estimate.doubt > 0 and self.shift < EVEN_SHIFT:
+            # Under its own statistics a block of one class gains clarity and loses the class. Later blocks do not.
+            rival = self.frozen
+        return self._verdict(adapt, shallow, rival), kept
 
     def _clarity(self, result: Pass) -> Tensor:
         return clarity(result.logits, self.measured.probabilities)

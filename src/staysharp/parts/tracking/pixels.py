@@ -71,8 +71,10 @@ def follow(
     usual = median(history or [0])
     threshold = max(least, k * usual)
     shifted = distance > threshold
-    # A drift can leave a long mean far behind. The threshold would rise with the distance, and miss every shift.
-    length = 1 if shifted else min(length + 1, RECENT) if usual > least else length + 1
+    length = 1 if shifted else length + 1
+    if usual > least:
+        # A drift can leave a long mean far behind. The threshold would rise with the distance, and miss every shift.
+        length = min(length, RECENT)
     history = [*history, distance][-RECENT:]
     return Followed(distance, threshold, shifted, domain.lerp(now, 1 / length), length, history)
 
