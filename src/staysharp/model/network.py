@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from staysharp.errors import look_up
 from staysharp.model import lean
 from staysharp.model.clone import clone
 from staysharp.model.corrections import AtPoints, Corrections
@@ -25,6 +26,7 @@ from staysharp.model.precision import is_quantized, uses_bfloat16
 from staysharp.model.probe import Anatomy, alike, examine
 from staysharp.model.sharing import shared
 from staysharp.model.weights import Weights
+from staysharp.runtimes import RUNTIMES
 
 CHUNK = 2**23
 """With fixed statistics a CPU takes as many images at once as keep the largest activation to this size."""
@@ -55,8 +57,9 @@ class Network:
     synthetic images and dropped if the output changes, so a model that defeats one still runs correctly.
     """
 
-    def __init__(self, model: nn.Module, trains: str, precision: str) -> None:
-        self.model, self._trains, self._precision = model, trains, precision
+    def __init__(self, model: nn.Module, trains: str, precision: str, runtime: str = "torch") -> None:
+        look_up("runtime", runtime, RUNTIMES)
+        self.model, self._trains, self._precision, self.runtime = model, trains, precision, runtime
         self.parameters = dict(inspect.signature(model.forward).parameters)
         """Those of the model's `forward`."""
         self.input_name, self._pairing = next(iter(self.parameters), ""), Pairing()
@@ -194,14 +197,14 @@ class Network:
 
     def converted(self, convert: Callable[[Tensor], Tensor]) -> "Network":
         """A network for the model on another device or in another dtype."""
-        return Network(clone(self.model)._apply(convert), self._trains, self._precision)
+        return Network(clone(self.model)._apply(convert), self._trains, self._precision, self.runtime)
 
     def training(self, trains: str) -> "Network":
         """A network for the same model that trains another set of weights."""
-        return Network(self.model, trains, self._precision)
+        return Network(self.model, trains, self._precision, self.runtime)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Network, (self.model, self._trains, self._precision)
+        return Network, (self.model, self._trains, self._precision, self.runtime)
 
     @cached_property
     def fingerprint(self) -> str:
