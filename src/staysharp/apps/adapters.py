@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 import staysharp
-from staysharp import streams
+from staysharp import streams, zoo
+from staysharp.bench.fingerprints import fingerprint
 from staysharp.core.adapter import Adapter
 from staysharp.errors import OptionError, look_up
 from staysharp.methods import METHODS, Method
@@ -20,6 +23,96 @@ from staysharp.zoo import Classifier
 Labelled = tuple[Tensor, Tensor]
 REFERENCE_IMAGES = 2000
 """Of the source data, for a method that calibrates from it."""
+RESET_PREFIX = "reset."
+NOT_OPTIONS = {
+    *("model", "method", "reset", "optimizer", "source_data"),
+    *("seed", "precision", "runtime", "normalization"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterSettings:
+    """What a command builds its classifier and its adapters from. It can be sent to another process.
+
+    Attributes:
+        overrides: Keywords of `zoo.load`.
+        options: The method's, `reference` included. Keys that begin with `reset.` go to the reset policy.
+    """
+
+    model: str
+    weights: Path | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)
+    method: str = "auto"
+    reset: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    source_data: Path | None = None
+    batch_size: int = 64
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    precision: str = "auto"
+    runtime: str = "torch"
+    seed: int = 0
+
+    @property
+    def reference(self) -> Path | None:
+        given = self.options.get("reference")
+        return None if given is None else Path(str(given))
+
+    def reference_fingerprint(self) -> str | None:
+        """Of the reference, or of the source data that one is made from, wherever either lies."""
+        if self.reference:
+            return fingerprint_reference(self.reference)
+        return fingerprint(str(self.source_data)) if self.source_data and calibrates(self.method) else None
+
+    def classifier(self) -> Classifier:
+        """Loaded, checked, and on the device."""
+        classifier = zoo.load(self.model, self.weights, **self.overrides)
+        classifier.check()
+        classifier.module.to(self.device)
+        return classifier
+
+    def adapter(self, classifier: Classifier) -> Adapter:
+        options = {key: value for key, value in self.options.items() if not key.startswith(RESET_PREFIX)}
+        if taken := sorted(options.keys() & NOT_OPTIONS):
+            raise OptionError(f"{taken[0]} is not an option of a method. See --help.")
+        source_data = None
+        if self.source_data:
+            if not self.source_data.exists():
+                raise OptionError(f"There is no source data at {self.source_data}.")
+            source_data = clean_batches(self.source_data, classifier, self.batch_size, self.device)
+        options |= {"reset": self._policy(), "seed": self.seed, **self._execution}
+        if self.reference:
+            options["reference"] = self.reference
+        return build_adapter(classifier, classifier.module, self.method, source_data, options)
+
+    def frozen(self, classifier: Classifier) -> Adapter:
+        """The model as it is, in the same runtime and precision."""
+        return staysharp.adapt(classifier.module, "source", **self._execution)
+
+    @property
+    def _execution(self) -> dict[str, Any]:
+        return {"precision": self.precision} | ({} if self.runtime == "torch" else {"runtime": self.runtime})
+
+    def _policy(self) -> Any:
+        options = {
+            key.removeprefix(RESET_PREFIX): value
+            for key, value in self.options.items()
+            if key.startswith(RESET_PREFIX)
+        }
+        policy: Any = self.reset
+        if self.reset and is_reference(self.reset):
+            policy = load_reference(self.reset)
+        elif self.reset:
+            policy = look_up("reset policy", self.reset, staysharp.RESETS)
+        if inspect.isclass(policy) or inspect.isfunction(policy) or isinstance(policy, partial):
+            try:
+                return policy(**options)
+            except TypeError as error:
+                raise OptionError(f"The options do not fit --reset {self.reset}: {error}") from error
+        if options:
+            raise OptionError(
+                f"{RESET_PREFIX}{min(options)} needs --reset to name a policy that takes options."
+            )
+        return policy
 
 
 def find_method(name: str) -> Method:

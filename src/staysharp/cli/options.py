@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Option
 
-from staysharp.errors import OptionError
+from staysharp.errors import OptionError, look_up
 
 if TYPE_CHECKING:
     import torch
 
 
 T = TypeVar("T")
+RUNTIMES = ("torch", "openvino", "onnxruntime")
 
 MODEL_HELP = (
     "timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, or with --weights one of cifar10-resnet20, "
@@ -34,6 +35,9 @@ Crop = Annotated[
 ClassNames = Annotated[Path | None, Option(metavar="FILE", help="One class name per line, in output order.")]
 Device = Annotated[str, Option(metavar="NAME", help="cpu, cuda or cuda:N. auto is cuda where there is one.")]
 Precision = Annotated[str, Option(metavar="NAME", help="auto, float32 or bfloat16.")]
+Runtime = Annotated[
+    str, Option(metavar="NAME", help="What runs the model: torch, or on the CPU openvino or onnxruntime.")
+]
 BatchSize = Annotated[int, Option(min=1, help="Images per batch.")]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="Seeds every random choice.")]
 SourceData = Annotated[
@@ -93,10 +97,15 @@ def with_expectations(settings: dict[str, Any], reference: Path | None, shares: 
     return settings | given
 
 
-def pick_device(name: str) -> "torch.device":
-    """The device called `name`, if this machine has it."""
+def pick_device(name: str, runtime: str = "torch") -> "torch.device":
+    """The device called `name`, if this machine has it and the runtime can use it."""
     import torch
 
+    look_up("runtime", runtime, dict.fromkeys(RUNTIMES))
+    if runtime != "torch":
+        if name not in ("auto", "cpu"):
+            raise OptionError(f"--runtime {runtime} runs on the CPU, not on --device {name}.")
+        return torch.device("cpu")
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     present = ["cpu", *(f"cuda:{index}" for index in range(gpus)), *(["cuda"] if gpus else [])]
     if name != "auto" and name not in present:

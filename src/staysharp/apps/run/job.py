@@ -10,8 +10,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import staysharp
-from staysharp import zoo
 from staysharp.apps.pages.shell import plotly
 from staysharp.apps.run.delivery import Delivery, first_partial
 from staysharp.apps.run.destinations import check_destinations, holding_destinations, require_writable
@@ -60,11 +58,9 @@ class Job:
         self.source = open_source(
             settings.inputs, settings.bit_depth, settings.seed if settings.shuffle else None
         )
-        self.classifier = zoo.load(settings.model, settings.weights, **settings.overrides)
-        self.classifier.check()
+        self.classifier = settings.classifier()
         if isinstance(self.source, Folder):
             self.source.find_labels(self.classifier)
-        self.classifier.module.to(settings.device)
         self.adapter = settings.adapter(self.classifier)
         self._reference = settings.reference_fingerprint()
         top_k = min(settings.top_k, self.classifier.class_count)
@@ -105,6 +101,7 @@ class Job:
                 else []
             ),
             ("Precision", self._precision),
+            *([] if settings.runtime == "torch" else [("Runtime", settings.runtime)]),
             ("Output", "standard output" if settings.output == STANDARD else str(settings.output)),
         ]
         lines += [("Report", str(settings.report))] if settings.report else []
@@ -195,7 +192,7 @@ class Job:
         predictor = Predictor(self.adapter, self.classifier.preprocessing, settings.device, self.layout.top_k)
         if not (settings.compare_frozen or settings.report):
             return predictor
-        frozen = staysharp.adapt(self.classifier.module, "source", precision=settings.precision)
+        frozen = settings.frozen(self.classifier)
         return replace(
             predictor, frozen=frozen, compares=lambda at: settings.compare_frozen or is_sampled(at)
         )
