@@ -47,7 +47,7 @@ class Sample:
                 owed, position = owed + (position in chosen), position + 1
                 if not owed:
                     continue
-                frame = frame.loaded(preprocessing)
+                frame = frame.loaded(preprocessing, self.source.region)
             if frame.error:
                 self.unreadable += 1
                 self.first_error = self.first_error or f"{frame.title!r}: {frame.error}"

@@ -11,8 +11,8 @@ from staysharp.errors import OptionError
 
 def command(
     data: Annotated[
-        list[Path],
-        Argument(metavar="DATA...", help="Clean images, in any form that run reads. Labels are optional."),
+        list[str],
+        Argument(metavar="DATA...", help="Clean images, in any files that run reads. Labels are optional."),
     ],
     model: options.Model,
     output: Annotated[Path, Option(metavar="FILE", help="The reference to write, such as model.reference.")],
@@ -29,6 +29,7 @@ def command(
     crop: options.Crop = None,
     class_names: options.ClassNames = None,
     bit_depth: options.BitDepth = None,
+    roi: options.Roi = None,
 ) -> None:
     """Record what clean images look like to a model, for --reference in run and bench."""
     from rich.console import Console
@@ -37,7 +38,9 @@ def command(
     import staysharp
     from staysharp import zoo
     from staysharp.apps import calibrate
+    from staysharp.apps.run.address import parse_inputs
     from staysharp.apps.run.destinations import code_files, require_distinct, require_writable
+    from staysharp.apps.run.frames import Region
     from staysharp.apps.run.inputs import open_source
     from staysharp.apps.run.settings import STANDARD
     from staysharp.monitor.calibration import LEAST_IMAGES, MOST_IMAGES
@@ -46,10 +49,14 @@ def command(
         raise OptionError(f"--images takes a number from {LEAST_IMAGES} to {MOST_IMAGES:,}, not {images}.")
     if output == STANDARD:
         raise OptionError("A reference cannot be printed. Name a file as --output.")
-    require_distinct([*data, *code_files(model), weights, class_names], [output])
+    (paths, address), region = parse_inputs(data), options.parse_roi(roi)
+    if address:
+        raise OptionError(f"calibrate reads files. Record a video of {address} in good conditions first.")
+    require_distinct([*paths, *code_files(model), weights, class_names], [output])
     require_writable(output, overwrite=overwrite)
     staysharp.tune_process()
-    chosen_device, source = options.pick_device(device), open_source(data, bit_depth)
+    chosen_device, source = options.pick_device(device), open_source(paths, bit_depth)
+    source.region = Region(*region) if region else None
     classifier = zoo.load(model, weights, **options.model_overrides(size, mean, std, crop, class_names))
     classifier.check()
     source.find_labels(classifier)

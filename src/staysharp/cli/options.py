@@ -61,6 +61,10 @@ BitDepth = Annotated[
         help="Bits that the camera fills, from the lowest, in 16-bit pixels that do not declare it, such as 12.",
     ),
 ]
+Roi = Annotated[
+    str | None,
+    Option(metavar="X,Y,W,H", help="Use only this rectangle of each picture, in pixels from its top left."),
+]
 Settings = Annotated[
     list[str] | None,
     Option("--option", metavar="KEY=VALUE", help="An option of the method. May be repeated."),
@@ -95,6 +99,13 @@ def with_expectations(settings: dict[str, Any], reference: Path | None, shares: 
     if twice := given.keys() & settings.keys():
         raise OptionError(f"{min(twice)} is given twice.")
     return settings | given
+
+
+def parse_roi(text: str | None) -> list[int] | None:
+    roi = _numbers("--roi", text, int, "100,50,640,480")
+    if roi is not None and (len(roi) != 4 or min(roi) < 0 or 0 in roi[2:]):
+        raise OptionError(f"--roi takes left, top, width and height, such as 100,50,640,480, not {text!r}.")
+    return roi
 
 
 def pick_device(name: str, runtime: str = "torch") -> "torch.device":

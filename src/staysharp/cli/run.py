@@ -10,10 +10,11 @@ from staysharp.cli import options
 
 def command(
     inputs: Annotated[
-        list[Path],
+        list[str],
         Argument(
             metavar="INPUT...",
-            help="A folder; or videos, tar, npy, npz or image files; or - for paths on standard input.",
+            help="A folder; or videos, tar, npy, npz or image files; or a camera's rtsp or http address; "
+            "or - for paths on standard input.",
         ),
     ],
     model: options.Model,
@@ -47,6 +48,18 @@ def command(
         bool, Option("--shuffle", help="Process in a seeded random order. Use it with class folders.")
     ] = False,
     compare_frozen: Annotated[bool, Option("--compare-frozen", help="Also run the frozen model.")] = False,
+    labels: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Score video from a CSV of first frame, last frame and label."),
+    ] = None,
+    stride: Annotated[int, Option(metavar="N", min=1, help="Classify every Nth frame of video.")] = 1,
+    roi: options.Roi = None,
+    duration: Annotated[
+        float | None, Option(metavar="SECONDS", min=0.001, help="Stop reading a camera after this time.")
+    ] = None,
+    max_frames: Annotated[
+        int | None, Option(metavar="N", min=1, help="Stop reading a camera after this many rows.")
+    ] = None,
     reference: options.Reference = None,
     class_shares: options.ClassShares = None,
     source_data: options.SourceData = None,
@@ -66,13 +79,21 @@ def command(
     from rich.progress import MofNCompleteColumn, Progress
 
     import staysharp
+    from staysharp.apps.run.address import parse_inputs
     from staysharp.apps.run.job import open_job
     from staysharp.apps.run.settings import STANDARD, Settings
 
     staysharp.tune_process()
-    output = output or (STANDARD if inputs == [STANDARD] else Path(f"predictions.{format or 'csv'}"))
+    paths, address = parse_inputs(inputs)
+    output = output or (STANDARD if paths == [STANDARD] else Path(f"predictions.{format or 'csv'}"))
     settings = Settings(
-        inputs=inputs,
+        inputs=paths,
+        address=address,
+        stride=stride,
+        roi=options.parse_roi(roi),
+        duration=duration,
+        max_frames=max_frames,
+        labels=labels,
         output=output,
         format=format or ("jsonl" if output.suffix.lower() in {".jsonl", ".ndjson", ".json"} else "csv"),
         top_k=top_k,
@@ -101,7 +122,9 @@ def command(
     printing = output == STANDARD
     quiet = printing or not console.is_terminal
     with open_job(settings) as job, Progress(*columns, console=console, disable=quiet) as progress:
-        task = progress.add_task("Classifying", total=job.source.total, completed=job.progress.cursor.rows)
+        task = progress.add_task(
+            "Classifying", total=job.source.total or max_frames, completed=job.progress.cursor.rows
+        )
         job.run(lambda rows: progress.update(task, completed=rows))
     for heading, value in job.lines():
         echo(f"{heading + ':':<12}{value}", err=printing)

@@ -91,6 +91,7 @@ def _read(settings: Settings) -> list[Path | None]:
     code = code_files(settings.model, settings.method, settings.reset or "")
     named = [
         settings.weights,
+        settings.labels,
         settings.reference,
         settings.source_data,
         settings.overrides.get("class_names"),

@@ -2,9 +2,11 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,13 +23,31 @@ MOST_UNREADABLE = 10_000
 """Unreadable frames that may wait for one batch to fill."""
 
 
+class Region(NamedTuple):
+    """A rectangle of the upright picture, in pixels from its top left corner."""
+
+    x: int
+    y: int
+    width: int
+    height: int
+
+    def cut(self, image: Image.Image) -> Image.Image:
+        right, bottom = self.x + self.width, self.y + self.height
+        if right > image.width or bottom > image.height:
+            raise InputError(
+                f"--roi {','.join(map(str, self))} reaches outside the picture, which is {image.width} wide "
+                f"and {image.height} high"
+            )
+        return image.crop((self.x, self.y, right, bottom))
+
+
 @dataclass(frozen=True)
 class Frame:
     """A reader gives it `load` or an `error`. Once `loaded`, it has `pixels` (uint8 CHW) or an `error`."""
 
     name: str
     load: Callable[[int], Image.Image] | None = None
-    """Takes the shortest side that is needed, and returns the RGB picture."""
+    """Takes the shortest side that is needed, or 0 for the full size, and returns the RGB picture."""
     pixels: Tensor | None = None
     error: str = ""
     number: int | None = None
@@ -37,13 +57,12 @@ class Frame:
     urgent: bool = False
     """Whether its answer must not wait for further input."""
 
-    def loaded(self, preprocessing: Preprocessing) -> "Frame":
+    def loaded(self, preprocessing: Preprocessing, region: Region | None = None) -> "Frame":
         if self.load is None:
             return self
         try:
-            return replace(
-                self, load=None, pixels=preprocessing.prepare(self.load(max(preprocessing.resized)))
-            )
+            image = region.cut(self.load(0)) if region else self.load(max(preprocessing.resized))
+            return replace(self, load=None, pixels=preprocessing.prepare(image))
         except InputError as error:
             cause = error.cause if isinstance(error, UnreadableImageError) else str(error)
             return replace(self, load=None, error=cause)
@@ -79,6 +98,18 @@ class Source:
     unscored: str = "the images are not in class folders."
     """Why its frames have no labels, if they have none."""
     notes: list[str] = field(default_factory=list)
+    region: Region | None = None
+    """The part of each picture that the model sees."""
+    stride: int = 1
+    """Of numbered frames, only the multiples of this are given."""
+
+    def opened(self) -> AbstractContextManager[None]:
+        """Surrounds the use of `frames`."""
+        return nullcontext()
+
+    def losses(self) -> tuple[int, int]:
+        """How many frames were dropped, and connections made again, since the last call."""
+        return 0, 0
 
     def identity(self) -> str:
         """Tells this input from another at the same place, as far as `begins_with` does not."""
@@ -97,7 +128,7 @@ class Source:
 
     def frames(self, preprocessing: Preprocessing, start: int = 0) -> Iterator[Frame]:
         """The loaded frames, without the first `start`."""
-        return (frame.loaded(preprocessing) for frame in islice(self.unloaded(), start, None))
+        return (frame.loaded(preprocessing, self.region) for frame in islice(self.unloaded(), start, None))
 
 
 def stamp(path: Path, name: str) -> str:

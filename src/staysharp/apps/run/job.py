@@ -15,7 +15,8 @@ from staysharp.apps.run.delivery import Delivery, first_partial
 from staysharp.apps.run.destinations import check_destinations, holding_destinations, require_writable
 from staysharp.apps.run.frames import Frame, in_batches
 from staysharp.apps.run.history import is_sampled
-from staysharp.apps.run.inputs import open_source
+from staysharp.apps.run.inputs import open_input
+from staysharp.apps.run.inputs.files import Files
 from staysharp.apps.run.inputs.folder import Folder
 from staysharp.apps.run.loop import Answer, Predictor
 from staysharp.apps.run.progress import Progress, resume
@@ -55,12 +56,13 @@ class Job:
         layout = look_up("format", settings.format, FORMATS)
         if settings.report:
             plotly()
-        self.source = open_source(
-            settings.inputs, settings.bit_depth, settings.seed if settings.shuffle else None
-        )
+        self.source = open_input(settings)
         self.classifier = settings.classifier()
         if isinstance(self.source, Folder):
             self.source.find_labels(self.classifier)
+        self._labels: str | None = None
+        if settings.labels and isinstance(self.source, Files):
+            self._labels = self.source.read_labels(settings.labels, self.classifier).fingerprint()
         self.adapter = settings.adapter(self.classifier)
         self._reference = settings.reference_fingerprint()
         top_k = min(settings.top_k, self.classifier.class_count)
@@ -106,14 +108,16 @@ class Job:
         ]
         lines += [("Report", str(settings.report))] if settings.report else []
         lines += [("State", f"{settings.state} ({self.status})")] if settings.state else []
-        notes = [SORTED] if self._uses_batch_statistics() and summary.sorted_by_class() else []
+        is_sorted = not settings.labels and summary.sorted_by_class()
+        notes = [SORTED] if is_sorted and self._uses_batch_statistics() else []
         scores = []
         if self._scores:
             scores = self._scores.lines()
             scores += self._scores.class_lines(self.classifier.class_names) if by_class else []
-        elif not self.source.unscored:
+        elif not self.source.unscored and not self.progress.scores:
             notes.append("There are no scores by class: the version that began this run did not count them.")
         lines += summary.lines(self.source.unscored, settings.compare_frozen, scores)
+        lines += summary.live_lines() if settings.address else []
         return lines + [("Note", note) for note in notes + self.source.notes]
 
     @property
@@ -131,7 +135,7 @@ class Job:
         names = hashlib.sha256(ascii(self.classifier.class_names).encode()).hexdigest()[:8]
         command = describe(
             asdict(self.classifier.preprocessing)
-            | {"class_names": names, "reference": self._reference}
+            | {"class_names": names, "reference": self._reference, "labels": self._labels}
             | settings.shaping()
         )
         earlier = Progress.read(self._metadata, settings.state) if settings.state else None
@@ -158,7 +162,7 @@ class Job:
         replay = Replay(settings.output, self.layout, progress)
         saved = time.perf_counter()
         start = saved - progress.summary.seconds
-        with self._delivery.writing() as writer, self._batches() as batches:
+        with self.source.opened(), self._delivery.writing() as writer, self._batches() as batches:
             for batch in batches:
                 answer, was_behind = predict(batch, progress.cursor.rows), progress.ahead
                 writer.write(replay.undelivered(answer.rows))
@@ -180,6 +184,9 @@ class Job:
         settings, progress = self.settings, self.progress
         progress.cursor.advance(row.frame.stamp for row in answer.rows)
         progress.summary.add(answer)
+        dropped, reconnections = self.source.losses()
+        progress.summary.dropped += dropped
+        progress.summary.reconnections += reconnections
         if progress.scores:
             progress.scores.add(answer.rows, all_compared=settings.compare_frozen)
         if answer.images is not None and self.adapter.precision not in progress.precisions:
@@ -233,7 +240,11 @@ class Job:
         if not settings.report or not progress.summary.images:
             return
         more = f" and {len(settings.inputs) - 1} more" if len(settings.inputs) > 1 else ""
-        title = "Standard input" if settings.live else settings.inputs[0].resolve().name + more
+        title = (
+            str(settings.address or "Standard input")
+            if settings.live
+            else settings.inputs[0].resolve().name + more
+        )
         facts, names = self.lines(by_class=False), self.classifier.class_names
         page = blocks(facts, progress.history, self._scores, names, running=not progress.finished)
         require_writable(settings.report, overwrite=self._owns_report, option="--report")
@@ -260,6 +271,9 @@ class Job:
             "images": summary.images,
             "unreadable": summary.unreadable,
             "resets": summary.resets,
+            "dropped": summary.dropped,
+            "reconnections": summary.reconnections,
+            "labelled": summary.labelled,
             "correct": None if self.source.unscored else summary.correct,
             "scores": self._scores and self._scores.record(self.classifier.class_names),
             "seconds": summary.seconds,

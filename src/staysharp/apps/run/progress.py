@@ -17,7 +17,7 @@ from staysharp.class_metrics import Confusion
 from staysharp.core.state import differences
 from staysharp.errors import InputError, StateError
 
-KEY, VERSION = "staysharp-run", 2
+KEY, VERSION = "staysharp-run", 3
 
 
 @dataclass
@@ -52,6 +52,8 @@ class Progress:
         if version == 1:
             values["command"] |= {"bit_depth": None, "reference": None}
             values |= {"scores": None, "precisions": ["unrecorded"] if values["summary"]["images"] else []}
+        if version <= 2:
+            values["command"] |= {"stride": 1, "roi": None, "labels": None}
         values["scores"] = values["scores"] and Scores.restore(values["scores"])
         kinds = {"cursor": Cursor, "extent": Extent, "summary": Summary, "history": History}
         return cls(**values | {name: kind(**values[name]) for name, kind in kinds.items()})

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from staysharp.apps.adapters import AdapterSettings
+from staysharp.apps.run.address import Address
 from staysharp.errors import OptionError
 
 STANDARD = Path("-")
@@ -16,6 +17,13 @@ class Settings(AdapterSettings):
     """The options of `staysharp run`."""
 
     inputs: list[Path]
+    """Empty if there is an `address`."""
+    address: Address | None
+    stride: int
+    roi: list[int] | None
+    duration: float | None
+    max_frames: int | None
+    labels: Path | None
     output: Path
     format: str
     top_k: int
@@ -32,13 +40,15 @@ class Settings(AdapterSettings):
             raise OptionError(
                 "--state and --shuffle need an --output file, since printed rows cannot be changed."
             )
+        if (self.duration or self.max_frames) and not self.address:
+            raise OptionError("--duration and --max-frames need a camera's address as the input.")
         if self.report and self.report.suffix.lower() not in {".html", ".htm"}:
             raise OptionError(f"--report takes a name that ends in .html, not {self.report}.")
 
     @property
     def live(self) -> bool:
         """Whether the input arrives over time, and may never end."""
-        return self.inputs == [STANDARD]
+        return bool(self.address) or self.inputs == [STANDARD]
 
     @property
     def record(self) -> Path | None:
@@ -50,5 +60,9 @@ class Settings(AdapterSettings):
             str(path if path == STANDARD else path.resolve()) for path in (*self.inputs, self.output)
         )
         same = ("format", "top_k", "bit_depth", "batch_size", "seed", "shuffle", "compare_frozen")
-        places = {"inputs": inputs, "output": output, "report": self.report and str(self.report.resolve())}
-        return places | {name: getattr(self, name) for name in same}
+        places = {
+            "inputs": inputs or [str(self.address)],
+            "output": output,
+            "report": self.report and str(self.report.resolve()),
+        }
+        return places | {name: getattr(self, name) for name in (*same, "stride", "roi")}

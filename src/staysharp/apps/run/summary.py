@@ -26,6 +26,12 @@ class Summary:
     """The number of true classes in each batch, summed."""
     labels: dict[str, int] = field(default_factory=dict)
     """The number of images with each label."""
+    dropped: int = 0
+    reconnections: int = 0
+
+    @property
+    def labelled(self) -> int:
+        return sum(self.labels.values())
 
     def add(self, answer: Answer) -> None:
         self.batches += answer.images is not None
@@ -45,6 +51,7 @@ class Summary:
         self, unscored: str, compared: bool, scores: Sequence[tuple[str, str]]
     ) -> list[tuple[str, str]]:
         """Headings and their values. `unscored` says why there are no labels, if there are none."""
+        unscored = unscored or ("" if self.labelled else "no frame that was classified has a label.")
         first = f" (the first is {self.first_error})" if self.unreadable else ""
         speed = f"{self.images / self.seconds:.1f} images/s"
         lines = [
@@ -62,6 +69,9 @@ class Summary:
             lines.append(("Skipped", f"{self.skipped} blank, repeated or non-finite images taught nothing"))
         return lines
 
+    def live_lines(self) -> list[tuple[str, str]]:
+        return [("Dropped", f"{self.dropped} frames, to keep up"), ("Reconnects", str(self.reconnections))]
+
     def _count(self, row: Row) -> None:
         self.resets += row.reset
         if row.error:
@@ -78,4 +88,4 @@ class Summary:
             self.frozen_correct += row.frozen.class_index == label
 
     def _share(self, count: int) -> str:
-        return f"{100 * count / self.images:.2f}% ({count} of {self.images})"
+        return f"{100 * count / self.labelled:.2f}% ({count} of {self.labelled})"

@@ -4,15 +4,33 @@ import os
 import sys
 from pathlib import Path
 
-from staysharp.apps.run.frames import Source
+from staysharp.apps.run.frames import Region, Source
+from staysharp.apps.run.inputs.camera import Camera
 from staysharp.apps.run.inputs.files import Files, reader_of
 from staysharp.apps.run.inputs.folder import Folder
 from staysharp.apps.run.inputs.lines import Lines
-from staysharp.apps.run.settings import STANDARD
+from staysharp.apps.run.settings import STANDARD, Settings
 from staysharp.errors import InputError, OptionError
 from staysharp.streams.folders import natural_key, scan_folder
 
 MOST_DECODE_THREADS = 8
+
+
+def open_input(settings: Settings) -> Source:
+    """What a run reads, if its options fit that."""
+    source: Source
+    if settings.address:
+        source = Camera(settings.address, settings.bit_depth, settings.duration, settings.max_frames)
+    else:
+        source = open_source(settings.inputs, settings.bit_depth, settings.seed if settings.shuffle else None)
+    if settings.shuffle and not isinstance(source, Folder):
+        raise OptionError("--shuffle needs a folder of images.")
+    if settings.stride > 1 and "frame" not in source.columns:
+        raise OptionError("--stride needs video or arrays.")
+    if settings.labels and (settings.live or "frame" not in source.columns):
+        raise OptionError("--labels needs video files or arrays. Images are scored from class folders.")
+    source.region, source.stride = Region(*settings.roi) if settings.roi else None, settings.stride
+    return source
 
 
 def open_source(paths: list[Path], bit_depth: int | None, shuffle_seed: int | None = None) -> Source:
@@ -27,8 +45,6 @@ def open_source(paths: list[Path], bit_depth: int | None, shuffle_seed: int | No
         raise InputError(f"{odd[0]} is not a regular file. Pass one folder, or files, or - alone.")
     else:
         source = Files(Path(), paths, bit_depth)
-    if shuffle_seed is not None and not isinstance(source, Folder):
-        raise OptionError("--shuffle needs a folder of images.")
     return source
 
 

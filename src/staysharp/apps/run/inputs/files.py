@@ -8,6 +8,7 @@ from pathlib import Path
 
 from staysharp.apps.run.frames import Cursor, Frame, Source, stamp
 from staysharp.apps.run.inputs import arrays, tars, videos
+from staysharp.apps.run.ranges import Ranges
 from staysharp.errors import InputError, import_extra
 from staysharp.streams.datasets import Integers
 from staysharp.streams.images import open_regular, read_image
@@ -30,9 +31,10 @@ class Files(Source):
     """The frames of each file in turn. Where a file cannot be read any further, one more frame says why."""
 
     def __init__(self, folder: Path, files: Sequence[Path], bit_depth: int | None = None) -> None:
-        super().__init__(unscored="only a folder of class folders has labels.")
+        super().__init__(unscored="only a folder of class folders has labels, or a video with --labels.")
         self._folder, self._files, self._bit_depth = folder, files, bit_depth
         self._labels: dict[Path, Integers] = {}
+        self._ranges: Ranges | None = None
         readers = set(map(reader_of, files))
         if videos.read in readers:
             import_extra("av", "video")
@@ -53,6 +55,12 @@ class Files(Source):
             found[file] = labels
         self._labels, self.unscored = found, ""
 
+    def read_labels(self, path: Path, classifier: Classifier) -> Ranges:
+        """Take them from a file of frame ranges."""
+        self._ranges = Ranges(path, [file.as_posix() for file in self._files], classifier)
+        self.notes, self.unscored = self.notes + self._ranges.notes, ""
+        return self._ranges
+
     def unloaded(self) -> Iterator[Frame]:
         return chain.from_iterable(map(self._read, self._files))
 
@@ -66,10 +74,11 @@ class Files(Source):
         try:
             open_regular(path).close()
             for frame in reader(path, self._bit_depth):
-                yield replace(
-                    frame, name=prefix + frame.name if frame.name else name, label=next(labels, None)
-                )
-                empty = False
+                empty, label = False, next(labels, None)
+                if self._ranges and frame.number is not None:
+                    label = self._ranges.label(name, frame.number)
+                if not (frame.number or 0) % self.stride:
+                    yield replace(frame, name=prefix + frame.name if frame.name else name, label=label)
             if empty:
                 raise InputError("it holds no images")
         except (InputError, OSError) as error:

@@ -69,7 +69,9 @@ class Folder(Source):
 
     def frames(self, preprocessing: Preprocessing, start: int = 0) -> Iterator[Frame]:
         def read(name: str) -> Frame:
-            return replace(self._frame(name), stamp=stamp(self._path / name, name)).loaded(preprocessing)
+            return replace(self._frame(name), stamp=stamp(self._path / name, name)).loaded(
+                preprocessing, self.region
+            )
 
         share = max(
             1, DECODE_CHUNK // self._threads

@@ -39,7 +39,7 @@ class Lines(Source):
         return iter(self._all)
 
     def frames(self, preprocessing: Preprocessing, start: int = 0) -> Iterator[Frame]:
-        return (frame.loaded(preprocessing) for frame in self._rest)
+        return (frame.loaded(preprocessing, self.region) for frame in self._rest)
 
     @cached_property
     def _all(self) -> list[Frame]:

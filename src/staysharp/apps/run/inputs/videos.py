@@ -1,7 +1,7 @@
 """The frames of a video, as a player shows them."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
@@ -55,7 +55,7 @@ def read(path: Path, bit_depth: int | None = None) -> Iterator[Frame]:
     kind = "mjpeg" if missing is None and path.suffix.lower() in _MOTION_JPEG else None
     try:
         with av.open(f"file:{path}", format=kind, options=options) as container:
-            yield from _frames(av, container, _Colours(av, Depth(bit_depth)), has_size=missing is not None)
+            yield from decode(av, container, container.demux(), bit_depth, may_be_cut=missing is None)
     except av.FFmpegError as error:
         if not missing:
             raise InputError(f"not a whole video in a supported format ({error.strerror})") from error
@@ -95,8 +95,11 @@ class _Colours:
             raise InputError(f"its HDR colours cannot be converted ({error.strerror})") from error
 
 
-def _frames(av: Any, container: Any, colours: _Colours, *, has_size: bool) -> Iterator[Frame]:
-    """Where the file states no size, only a last packet or picture that is incomplete shows a cut."""
+def decode(
+    av: Any, container: Any, packets: Iterable[Any], bit_depth: int | None, *, may_be_cut: bool = False
+) -> Iterator[Frame]:
+    """A file that states no size `may_be_cut`, which only an incomplete last packet or picture shows."""
+    colours = _Colours(av, Depth(bit_depth))
     stream = container.streams.best("video")
     if stream is None or stream.codec_context is None:
         raise InputError("it has no video track that can be decoded")
@@ -106,7 +109,7 @@ def _frames(av: Any, container: Any, colours: _Colours, *, has_size: bool) -> It
     origin, stretch = (container.start_time or 0) / av.time_base, float(stream.sample_aspect_ratio or 1)
     number, turn, oriented = 0, None, False
     last, is_damaged = None, False
-    for packet in container.demux():
+    for packet in packets:
         if packet.size:
             last, is_damaged = packet, False
         if packet.stream.index != stream.index:
@@ -123,7 +126,7 @@ def _frames(av: Any, container: Any, colours: _Colours, *, has_size: bool) -> It
             time = None if picture.time is None else picture.time - origin
             yield Frame("", partial(_shown, colours.of(picture), stretch, turn), number=number, time=time)
             number, is_damaged = number + 1, is_damaged or picture.is_corrupt
-    if not has_size and last is not None and (is_damaged or _ends_inside(container, last)):
+    if may_be_cut and last is not None and (is_damaged or _ends_inside(container, last)):
         raise InputError(CUT_SHORT)
 
 
