@@ -2,7 +2,9 @@
 
 import json
 import sys
+from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from PIL import Image
 from run_kit import COMMON, column, film, interrupting
 from torch import nn
 
+import staysharp
 from staysharp import cli
 from staysharp.apps.adapters import fingerprint_reference
 from staysharp.apps.run import progress
@@ -98,6 +101,17 @@ def test_resuming_notices_each_change(run, version):
 )
 def test_options_that_do_not_fit(run, arguments, cause):
     assert cause in run(arguments, status=1)
+
+
+@pytest.mark.parametrize("runtime", ["openvino", "onnxruntime"])
+def test_both_models_run_in_the_runtime(run, runtime, monkeypatch):
+    if not find_spec(runtime):
+        pytest.skip(f"needs {runtime}")
+    adapt = Mock(wraps=staysharp.adapt)
+    monkeypatch.setattr(staysharp, "adapt", adapt)
+    assert f"Runtime: {runtime}" in run(f"--runtime {runtime} --device auto --compare-frozen", "a.mov")
+    assert [call.kwargs["runtime"] for call in adapt.call_args_list] == [runtime] * 2
+    assert column("class_index") == ["0", "1", "2"] * 4
 
 
 def test_only_labelled_frames_are_scored(run):

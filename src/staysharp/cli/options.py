@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 
 T = TypeVar("T")
-RUNTIMES = ("torch", "openvino", "onnxruntime")
 
 MODEL_HELP = (
     "timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, or with --weights one of cifar10-resnet20, "
@@ -112,7 +111,9 @@ def pick_device(name: str, runtime: str = "torch") -> "torch.device":
     """The device called `name`, if this machine has it and the runtime can use it."""
     import torch
 
-    look_up("runtime", runtime, dict.fromkeys(RUNTIMES))
+    from staysharp.runtimes import RUNTIMES
+
+    look_up("runtime", runtime, RUNTIMES)
     if runtime != "torch":
         if name not in ("auto", "cpu"):
             raise OptionError(f"--runtime {runtime} runs on the CPU, not on --device {name}.")
