@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from staysharp.errors import look_up
+from staysharp.errors import ModelError, OptionError, look_up
 from staysharp.model import lean
 from staysharp.model.clone import clone
 from staysharp.model.corrections import AtPoints, Corrections
@@ -21,12 +21,13 @@ from staysharp.model.folding import LEAST_FOLDED, Folding
 from staysharp.model.inputs import PIXELS, Pairing
 from staysharp.model.inputs import Inputs as Inputs
 from staysharp.model.norms import BatchNorms, Moments
-from staysharp.model.outputs import logits_of, map_tensors, tensors_in
+from staysharp.model.outputs import logits_of, map_tensors, take_rows, tensors_in
 from staysharp.model.precision import is_quantized, uses_bfloat16
-from staysharp.model.probe import Anatomy, alike, examine
+from staysharp.model.probe import Anatomy, alike, examine, features_at, noise_like
 from staysharp.model.sharing import shared
 from staysharp.model.weights import Weights
 from staysharp.runtimes import RUNTIMES
+from staysharp.runtimes.compiled import Predictor, Subject
 
 CHUNK = 2**23
 """With fixed statistics a CPU takes as many images at once as keep the largest activation to this size."""
@@ -55,6 +56,10 @@ class Network:
 
     The first batch settles the route. Each shortcut (channels-last, folding, chunks) is tried on two
     synthetic images and dropped if the output changes, so a model that defeats one still runs correctly.
+
+    With a compiled `runtime`, every pass with fixed corrections, stored statistics and no hooks goes to a graph.
+    Those passes may come from several threads at once. The others run in PyTorch and must take turns, as must the
+    first at each image size, which checks the graph against PyTorch.
     """
 
     def __init__(self, model: nn.Module, trains: str, precision: str, runtime: str = "torch") -> None:
@@ -79,6 +84,10 @@ class Network:
         roundable = self.dtype == torch.float32 and not is_quantized(model)
         self._wants_bfloat16 = roundable and uses_bfloat16(precision, self.device)
         self._anatomy: Anatomy | None = None
+        self._compiled: Predictor | None = None
+        if runtime != "torch":
+            self._require_compilable()
+            self._compiled = Predictor(runtime, self._wants_bfloat16)
 
     @property
     def anatomy(self) -> Anatomy:
@@ -97,7 +106,9 @@ class Network:
 
     @property
     def precision(self) -> str:
-        return "bfloat16" if self._wants_bfloat16 else str(self.dtype).removeprefix("torch.")
+        """What predictions compute in."""
+        rounds = self._wants_bfloat16 if self._compiled is None else self._compiled.bfloat16
+        return "bfloat16" if rounds else str(self.dtype).removeprefix("torch.")
 
     def run(
         self,
@@ -123,6 +134,31 @@ class Network:
         """
         weights = self.weights.source if weights is None else weights
         moments = self.norms.stored if moments is None else moments
+        if self._compiled is not None:
+            hooked = weights.requires_grad or at_points or patches or whole
+            if not (hooked or batch_share) and moments is self.norms.stored:
+                return self.predict(inputs, [weights], [0] * len(inputs))
+            if not isinstance(self.weights, Corrections):
+                raise needs_pytorch("This method", self.runtime)
+        return self._eager(inputs, weights, moments, batch_share, at_points, patches, whole)
+
+    def predict(self, inputs: Inputs, corrections: Sequence[Tensor], routes: Sequence[int]) -> Pass:
+        """One pass in which each row gets `corrections[route]`. Several need `corrects_by_row`."""
+        if self._compiled is None:
+            return self._eager_by_row(inputs, corrections, routes)
+        predict = self._compiled.for_inputs(inputs, self._subject)
+        return self._pass(*predict(inputs, corrections, routes), self.norms.stored)
+
+    def _eager(
+        self,
+        inputs: Inputs,
+        weights: Tensor,
+        moments: Moments,
+        batch_share: float | Sequence[float] = 0.0,
+        at_points: AtPoints | None = None,
+        patches: bool = False,
+        whole: bool = False,
+    ) -> Pass:
         self.weights.use(weights)
         self.norms.current = self.norms.normalizing(moments, batch_share)
         self.norms.current.instead = at_points
@@ -131,7 +167,7 @@ class Network:
         fixed = not (weights.requires_grad or any(self.norms.current.batch_shares) or at_points)
         source = self.weights.source  # a loaded copy of it must round alike
         frozen = fixed and moments is self.norms.stored and (weights is source or weights.equal(source))
-        folds = fixed and (frozen or len(inputs) >= self._least_folded)
+        folds = fixed and self._compiled is None and (frozen or len(inputs) >= self._least_folded)
         self._folding.begin(None if not folds else () if frozen else (weights, *moments))
         size = len(inputs)
         if fixed and not whole and self.device.type == "cpu" and self.separable(inputs):
@@ -139,18 +175,33 @@ class Network:
         with self._context(weights), sampling(self.weights.filters if patches else {}) as seen:
             pieces = [self._call(inputs[at : at + size]) for at in range(0, len(inputs), size)]
         if not self._folding.held():
-            return self.run(inputs, weights, moments, batch_share, whole=whole)
+            return self._eager(inputs, weights, moments, batch_share, whole=whole)
         output, features = pieces[0] if len(pieces) == 1 else map_tensors(lambda *t: torch.cat(t), *pieces)
+        return self._pass(output, features, self.norms.used(moments), seen)
+
+    def _pass(
+        self, output: Any, features: Tensor, moments: Moments, patches: Mapping[int, Tensor] | None = None
+    ) -> Pass:
         # A class that the model masks with −∞ would make every entropy NaN.
         logits = logits_of(output).to(self.dtype).nan_to_num(torch.nan, torch.inf, -1e4)
         if self.anatomy.gives_probabilities:
             logits = logits.clamp(min=1e-30).log()
-        return Pass(output, logits, features.to(self.dtype), self.norms.used(moments), seen)
+        return Pass(output, logits, features.to(self.dtype), moments, patches or {})
 
     def run_by_row(self, inputs: Inputs, corrections: Tensor, counts: Sequence[int]) -> Pass:
         """One forward pass in which each of `corrections` serves the next `counts` rows."""
         with self.corrections.by_row(corrections, counts) as at_points:
-            return self.run(inputs, at_points=at_points)
+            return self._eager(inputs, self.weights.source, self.norms.stored, at_points=at_points)
+
+    def _eager_by_row(self, inputs: Inputs, corrections: Sequence[Tensor], routes: Sequence[int]) -> Pass:
+        used, counts = torch.tensor(routes).unique(return_counts=True)
+        vectors = [corrections[route] for route in used.tolist()]
+        if all(vector is vectors[0] for vector in vectors):
+            return self._eager(inputs, vectors[0], self.norms.stored)
+        order = torch.tensor(routes).argsort(stable=True)
+        result = self.run_by_row(inputs[order], torch.stack(vectors), counts.tolist())
+        rows = take_rows((result.output, result.logits, result.features), order.argsort(), len(order))
+        return Pass(*rows, result.moments)  # type: ignore[call-arg]
 
     def corrects_by_row(self, inputs: Inputs) -> bool:
         return self._by_row and self.separable(inputs)
@@ -178,9 +229,8 @@ class Network:
         self._working = clone(self.model).to(self.dtype)  # an earlier attempt may have stopped halfway
         self.weights.rebind(self._working)
         self.norms = BatchNorms(self._working)
-        noise = torch.rand(2, *inputs.images.shape[1:], generator=torch.Generator().manual_seed(0))
         try:
-            self._choose_route(inputs.showing(noise.to(self.device)))
+            self._choose_route(inputs.showing(noise_like(inputs.images, 2).to(self.device)))
         except BaseException:
             self._anatomy = None
             raise
@@ -215,6 +265,39 @@ class Network:
                 digest.update(tensor.detach().float().cpu().contiguous().numpy().data)
         return digest.hexdigest()
 
+    def _require_compilable(self) -> None:
+        if self._trains not in ("nothing", "corrections"):
+            raise needs_pytorch(f"A method that trains {self._trains!r}", self.runtime)
+        if self.device.type != "cpu" or self.dtype != torch.float32:
+            raise ModelError(
+                f"runtime={self.runtime!r} runs on the CPU in at most float32, but the model is {self.dtype} on "
+                f"{self.device}. Call model.cpu().float(), or use runtime='torch'."
+            )
+        if (self.runtime, self._precision) == ("onnxruntime", "bfloat16"):
+            raise OptionError("ONNX Runtime has no bfloat16 on a CPU. Leave out precision, or use OpenVINO.")
+
+    def _subject(self) -> Subject:
+        def exact(inputs: Inputs, corrections: Sequence[Tensor], routes: Sequence[int]) -> tuple[Any, Tensor]:
+            self._bfloat16 = False
+            try:
+                result = self._eager_by_row(inputs, corrections, routes)
+            finally:
+                self._bfloat16 = self._wants_bfloat16
+            return result.output, result.features
+
+        head = next((path for path, m in self._working.named_modules() if m is self.anatomy.head), None)
+        corrections = self.weights if isinstance(self.weights, Corrections) else None
+        return Subject(
+            self.model,
+            self.fingerprint,
+            head,
+            self.weights.source,
+            corrections,
+            self._separable,
+            self._by_row,
+            exact,
+        )
+
     def _choose_route(self, probe: Inputs) -> None:
         self._channels_last = self._separable = self._by_row = self._bfloat16 = False
         self._least_folded = 0
@@ -228,16 +311,20 @@ class Network:
         # Other statistics than the stored ones, which may be neutral and would hide a wrong fold.
         mean, variance = self.norms.stored
         moved = Moments(mean - 0.1 * variance.sqrt(), 1.3 * variance)
-        whole = self.run(probe, moments=moved).output
 
-        def same_output(run: Callable[[], Any] = lambda: self.run(probe, moments=moved).output) -> bool:
+        def output(rows: Inputs = probe) -> Any:
+            return self._eager(rows, self.weights.source, moved).output
+
+        whole = output()
+
+        def same_output(run: Callable[[], Any] = output) -> bool:
             try:
                 return alike(tensors_in(whole), tensors_in(run()))
             except (RuntimeError, ValueError, TypeError):  # such as a `view` that needs the default layout
                 return False
 
         def one_by_one() -> Any:
-            outputs = [self.run(probe[at : at + 1], moments=moved).output for at in range(2)]
+            outputs = [output(probe[at : at + 1]) for at in range(2)]
             return map_tensors(lambda _, *rows: torch.cat(rows), whole, *outputs)  # lists must match `whole`
 
         convolutions = [layer for layer in self._working.modules() if isinstance(layer, nn.Conv2d)]
@@ -262,7 +349,7 @@ class Network:
         self._separable = same_output(one_by_one)
         if self._separable and isinstance(self.weights, Corrections):
             pair = torch.stack([self.weights.source, 0.9 * self.weights.source + 0.01])
-            apart = (self.run(probe[at : at + 1], pair[at]).output for at in range(2))
+            apart = (self._eager(probe[at : at + 1], pair[at], self.norms.stored).output for at in range(2))
             whole = map_tensors(lambda *rows: torch.cat(rows), *apart)
             self._by_row = same_output(lambda: self.run_by_row(probe, pair, [1, 1]).output)
         if self._frozen_convolutions and self.weights.sizes:
@@ -288,10 +375,16 @@ class Network:
     def _classify(self, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
         """Note the features, and compute the logits in full precision: rounding them flips labels."""
         x = input.to(self.dtype)
-        channels_first = x if not isinstance(self.anatomy.head, nn.Linear) else x.movedim(-1, 1)
-        self._features = x if x.ndim <= 2 else channels_first.flatten(2).mean(2)
+        self._features = features_at(self.anatomy.head, x)
         with torch.autocast(self.device.type, enabled=False) if self._bfloat16 else nullcontext():
             return forward(x)
+
+
+def needs_pytorch(method: str, runtime: str) -> OptionError:
+    return OptionError(
+        f"{method} changes the network as it predicts, which runtime={runtime!r} cannot. Use runtime='torch', or "
+        "one of the methods 'auto', 'source', 'lame' and 't3a'."
+    )
 
 
 def _default_layout_if_first(_layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

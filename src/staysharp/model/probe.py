@@ -67,12 +67,24 @@ def examine(model: nn.Module, norms: BatchNorms, images: Tensor, run: Callable[[
     )
 
 
-def alike(expected: list[Tensor], actual: list[Tensor]) -> bool:
+def noise_like(images: Tensor, count: int) -> Tensor:
+    """Synthetic images of the same size, which are always the same."""
+    noise = torch.rand(count, *images.shape[1:], generator=torch.Generator().manual_seed(0))
+    return noise.to(images.device)
+
+
+def features_at(head: nn.Module | None, x: Tensor) -> Tensor:
+    """One vector for each image from what the head takes: the mean over its places."""
+    channels_first = x.movedim(-1, 1) if x.ndim > 2 and isinstance(head, nn.Linear) else x
+    return x if x.ndim <= 2 else channels_first.flatten(2).mean(2)
+
+
+def alike(expected: list[Tensor], actual: list[Tensor], share: float = 1e-4) -> bool:
     """Whether two outputs differ by no more than rounding, which is coarse in a GPU's TF32 convolutions."""
     return len(expected) == len(actual) and all(
         a.shape == b.shape
         and torch.allclose(
-            a.float(), b.float(), 0, (1e-2 if a.is_cuda else 1e-4) * float(a.float().abs().max())
+            a.float(), b.float(), 0, (1e-2 if a.is_cuda else share) * float(a.float().abs().max())
         )
         for a, b in zip(expected, actual, strict=True)
         if a.numel()

@@ -3,7 +3,7 @@
 A student, a teacher, the source and the model of a while ago are then four vectors for one network.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 import torch
@@ -72,7 +72,7 @@ class Weights:
         self._places = list(tied.values())
         self.rebind(model)
         tensors = [getattr(*group[0]) for group in self._homes]
-        self._shapes = [tensor.shape for tensor in tensors]
+        self.shapes = [tensor.shape for tensor in tensors]
         self.sizes = [tensor.numel() for tensor in tensors]
         self.source = torch.cat([like.new_empty(0), *(tensor.flatten() for tensor in tensors)])
 
@@ -99,17 +99,21 @@ class Weights:
         """Make the model compute with `vector`; gradients flow back to it."""
         if vector is self._installed and not vector.requires_grad:
             return
+        self.put(self._split(vector))
+        self._installed = vector
+
+    def put(self, tensors: Sequence[Tensor]) -> None:
+        """Likewise with a tensor for each of `shapes`."""
         self._installed = None
-        for homes, tensor in zip(self._homes, self._split(vector), strict=True):
+        for homes, tensor in zip(self._homes, tensors, strict=True):
             for module, name in homes:
                 install(module, name, tensor)
-        self._installed = vector
 
     def by_layer(self, vectors: Tensor) -> dict[nn.Module, dict[str, Tensor]]:
         """Each layer's tensors by name, with a row for each of `vectors`."""
         layers: dict[nn.Module, dict[str, Tensor]] = {}
         pieces = vectors.split(self.sizes, 1) if self.sizes else ()
-        for homes, piece, shape in zip(self._homes, pieces, self._shapes, strict=True):
+        for homes, piece, shape in zip(self._homes, pieces, self.shapes, strict=True):
             for module, name in homes:
                 layers.setdefault(module, {})[name] = piece.unflatten(1, shape)
         return layers
@@ -120,5 +124,5 @@ class Weights:
             getattr(model.get_submodule(places[0][0]), places[0][1]).copy_(tensor)
 
     def _split(self, vector: Tensor) -> list[Tensor]:
-        pieces = zip(vector.split(self.sizes), self._shapes, strict=True) if self.sizes else ()
+        pieces = zip(vector.split(self.sizes), self.shapes, strict=True) if self.sizes else ()
         return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in pieces]
