@@ -17,7 +17,9 @@ WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net")
 PREFIXES = ("module.", "model.")
 NORMALIZATION_KEYS = (("mu", "sigma"), ("normalize.mean", "normalize.std"))  # as RobustBench stores them
 LOSS = re.compile(r"(loss|criteri)[^.]*\.", re.IGNORECASE)
-AUXILIARY_HEAD = re.compile(r"(AuxLogits|aux[12])\.")  # Inception's and GoogLeNet's, which only training uses
+AUXILIARY_HEAD = re.compile(
+    r"(AuxLogits|aux[12]|aux_classifier)\."
+)  # torchvision's, which only training uses
 
 
 class Checkpoint:

@@ -20,6 +20,8 @@ class Classifier:
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     class_names: list[str] | None = None
     name: str = "model"
+    task: str | None = None
+    """Either "segmentation" or "detection", or None for a model that returns a row for each image."""
 
     @cached_property
     def class_count(self) -> int:

@@ -11,10 +11,13 @@ from torch import nn
 
 from staysharp import plugins
 from staysharp.errors import ModelError, OptionError, StaysharpError
+from staysharp.tasks.zero_shot import is_zero_shot
 from staysharp.zoo.built_in import BUILT_IN
 from staysharp.zoo.checkpoints import Checkpoint
 from staysharp.zoo.classifier import Classifier
+from staysharp.zoo.dense import described_by_output
 from staysharp.zoo.hubs import HUBS
+from staysharp.zoo.hubs.hugging_face import with_classes
 from staysharp.zoo.hubs.timm_models import described_by_timm
 from staysharp.zoo.preprocessing import Preprocessing, check_levels
 from staysharp.zoo.variants import fit_stem
@@ -39,34 +42,39 @@ def load(
         mean: One value, or one per channel, for pixels from 0 to 1.
         std: Likewise.
         crop: The share of each side of the resized picture that is kept.
-        class_names: The names in the order of the outputs, or a text file with one on each line.
+        class_names: The names in the order of the outputs, or a text file with one on each line. A
+            zero-shot model needs them.
     """
     sides = None if size is None else _sides(size)
     check_levels(() if mean is None else mean, () if std is None else std)
+    names = _read_names(Path(class_names)) if isinstance(class_names, str | Path) else class_names
+    names = None if names is None else list(names)
     checkpoint = Checkpoint(Path(weights), sides) if weights else None
     try:
         with torch.random.fork_rng(devices=[]):  # layers draw their first weights from the global generator
             classifier = replace(_build(name, checkpoint), name=name)
+        if checkpoint:
+            checkpoint.load_into(classifier)
+        classifier.module.cpu().eval()
+        if name.startswith("hf:") and is_zero_shot(classifier.module):
+            classifier = with_classes(name.removeprefix("hf:"), classifier, names)
     except StaysharpError:
         raise
     except Exception as error:  # the user's code, a download or a library
         cause = str(error).strip().partition("\n")[0]
         raise ModelError(f"Cannot load {name}: {type(error).__name__}: {cause}") from error
-    if checkpoint:
-        checkpoint.load_into(classifier)
-    classifier.module.cpu().eval()
     classifier.preprocessing = classifier.preprocessing.reframed(sides, crop)
-    classifier = _grey_if_needed(classifier)
+    classifier = classifier if classifier.task else _grey_if_needed(classifier)
     given = classifier.preprocessing
     classifier.preprocessing = replace(
         given,
         mean=given.mean if mean is None else _per_channel(mean, given.channels),
         std=given.std if std is None else _per_channel(std, given.channels),
     )
-    if class_names is not None:
-        names = _read_names(Path(class_names)) if isinstance(class_names, str | Path) else list(class_names)
+    if names is not None:
         classifier.class_names = names
-        classifier.check()
+        if not classifier.task:
+            classifier.check()
     return classifier
 
 
@@ -95,7 +103,7 @@ def _from_factory(reference: str) -> Classifier:
         return made
     if not isinstance(made, nn.Module):
         raise ModelError(f"{reference} returned a {type(made).__name__}, not a torch.nn.Module.")
-    return described_by_timm(made) if hasattr(made, "pretrained_cfg") else Classifier(made)
+    return described_by_timm(made) if hasattr(made, "pretrained_cfg") else described_by_output(made)
 
 
 def _grey_if_needed(classifier: Classifier) -> Classifier:

@@ -21,13 +21,18 @@ class Variant:
     size: tuple[int, int] | None = None
 
 
-def variant_in(checkpoint: Checkpoint, module: nn.Module, side: int) -> Variant:
-    """Read the shapes at which the file differs from `module`, which is built for images of that side."""
+def variant_in(checkpoint: Checkpoint, module: nn.Module, side: int, labels: int | None = None) -> Variant:
+    """Read the shapes at which the file differs from `module`, which is built for images of that side.
+
+    A segmenter or detector has heads anywhere, each with some rows for each of its `labels` and perhaps one more.
+    """
     head = [key for key, value in module.state_dict().items() if value.ndim > 1][-1]
     classes = channels = size = None
     for key, (own, stored) in checkpoint.other_shapes(module).items():
         if key.endswith(POSITION_EMBEDDINGS):
             size = size or checkpoint.size or _size_for(stored, own, side)
+        elif labels and len(own) >= labels and len(stored) != len(own):
+            classes = classes or labels + (len(stored) - len(own)) // (len(own) // labels)
         elif key == head and stored.shape[1:] == own.shape[1:]:
             classes = len(stored)
         elif _is_grey_stem(own, stored):
@@ -35,10 +40,12 @@ def variant_in(checkpoint: Checkpoint, module: nn.Module, side: int) -> Variant:
     return Variant(classes, channels, size)
 
 
-def fitted(build: Callable[[Variant], Any], checkpoint: Checkpoint | None, side: int) -> tuple[Any, Variant]:
+def fitted(
+    build: Callable[[Variant], Any], checkpoint: Checkpoint | None, side: int, labels: int | None = None
+) -> tuple[Any, Variant]:
     """Build the variant of a network that the checkpoint holds."""
     module = build(Variant())
-    variant = variant_in(checkpoint, module, side) if checkpoint else Variant()
+    variant = variant_in(checkpoint, module, side, labels) if checkpoint else Variant()
     return module if variant == Variant() else build(variant), variant
 
 

@@ -6,6 +6,7 @@ from PIL import Image
 from torch import nn
 
 from staysharp.errors import look_up
+from staysharp.zoo import dense
 from staysharp.zoo.checkpoints import AUXILIARY_HEAD, Checkpoint
 from staysharp.zoo.classifier import Classifier
 from staysharp.zoo.preprocessing import Preprocessing
@@ -17,12 +18,14 @@ def from_torchvision(name: str, checkpoint: Checkpoint | None) -> Classifier:
     from torchvision import models
 
     name, _, tag = name.partition(".")
-    builder = look_up(
-        "torchvision classifier", name, {n: models.get_model_builder(n) for n in models.list_models(models)}
-    )
+    families = {None: models, "segmentation": models.segmentation, "detection": models.detection}
+    tasks = {known: task for task, family in families.items() for known in models.list_models(family)}
+    task, builder = look_up("torchvision model", name, tasks), models.get_model_builder(name)
     published = models.get_model_weights(name).__members__
     default = "IMAGENET1K_V1" if "IMAGENET1K_V1" in published else "DEFAULT"
     weights = look_up(f"set of weights for {name}", tag.upper() or default, published)
+    if task:
+        return _dense(task, builder, weights, checkpoint)
     stated = weights.transforms()
     side = stated.crop_size[0]
 
@@ -51,6 +54,24 @@ def from_torchvision(name: str, checkpoint: Checkpoint | None) -> Classifier:
         resample=Image.Resampling[stated.interpolation.name],
     )
     return Classifier(module, preprocessing, None if variant.classes else list(weights.meta["categories"]))
+
+
+def _dense(task: str, builder: Any, weights: Any, checkpoint: Checkpoint | None) -> Classifier:
+    names = list(weights.meta["categories"])
+
+    def build(variant: Variant) -> nn.Module:
+        if checkpoint is None:
+            return builder(weights=weights)
+        return builder(weights_backbone=None, num_classes=variant.classes or len(names))
+
+    module, variant = fitted(build, checkpoint, 0, len(names))
+    if task == "detection":
+        preprocessing = dense.for_torchvision_detector(module)
+    else:
+        stated, module.aux_classifier = weights.transforms(), None
+        levels = Preprocessing(mean=tuple(stated.mean), std=tuple(stated.std))
+        preprocessing = dense.uncropped(levels, dense.landscape(stated.resize_size[0]))
+    return Classifier(module, preprocessing, None if variant.classes else names, task=task)
 
 
 def _fills_auxiliary_heads(checkpoint: Checkpoint, module: nn.Module) -> bool:

@@ -1,0 +1,58 @@
+"""A model of images and texts, such as CLIP or SigLIP, as an ordinary classifier."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from staysharp.errors import import_extra
+
+TEXTS_AT_ONCE = 64
+
+
+def is_zero_shot(model: nn.Module) -> bool:
+    return all(hasattr(model, name) for name in ("vision_model", "text_model", "logit_scale"))
+
+
+class ZeroShot(nn.Module):
+    """The model's own image tower, and a linear head that holds a text for each class.
+
+    For the unit embeddings v of an image and t_c of a text, the logit is exp(`logit_scale`)·⟨v, t_c⟩ + `logit_bias`.
+
+    Args:
+        model: The whole Transformers model. Its text tower runs once, here, and is not kept.
+        text: The tokenizer's output, with a row for each class: `input_ids`, and `attention_mask` if it gives one.
+    """
+
+    def __init__(self, model: Any, **text: Tensor) -> None:
+        super().__init__()
+        self.vision_model = model.vision_model
+        self.visual_projection = getattr(model, "visual_projection", nn.Identity())
+        with torch.inference_mode(False), torch.no_grad():
+            weight = model.logit_scale.exp() * _embedded(model, text)
+            self.head = nn.Linear(*weight.shape[::-1], device="meta")
+            self.head.weight = nn.Parameter(weight)
+            self.head.bias = nn.Parameter(weight.new_zeros(len(weight)) + getattr(model, "logit_bias", 0))
+
+    def forward(self, pixel_values: Tensor) -> Tensor:
+        resized = pixel_values.shape[2:] != (self.vision_model.config.image_size,) * 2
+        pooled = self.vision_model(pixel_values=pixel_values, interpolate_pos_encoding=resized).pooler_output
+        return self.head(functional.normalize(self.visual_projection(pooled)))
+
+    def as_whole_model(self, logits: Tensor, image_embeds: Tensor | None = None) -> Any:
+        """These logits as CLIP and SigLIP return theirs. The images' embeddings are the head's input."""
+        return import_extra("transformers.models.clip.modeling_clip", "hf").CLIPOutput(
+            logits_per_image=logits,
+            logits_per_text=logits.T,
+            text_embeds=functional.normalize(self.head.weight.detach()),
+            image_embeds=image_embeds,
+        )
+
+
+def _embedded(model: Any, text: dict[str, Tensor]) -> Tensor:
+    projection, pooled = getattr(model, "text_projection", nn.Identity()), []
+    for rows in zip(*(values.split(TEXTS_AT_ONCE) for values in text.values()), strict=True):
+        given = {name: values.to(model.logit_scale.device) for name, values in zip(text, rows, strict=True)}
+        pooled.append(model.text_model(**given).pooler_output)
+    return functional.normalize(projection(torch.cat(pooled)))

@@ -1,0 +1,62 @@
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from staysharp import zoo
+from staysharp.errors import OptionError
+from staysharp.tasks.zero_shot import ZeroShot
+
+WORDS = ["<pad>", "<unk>", "a", "photo", "of", "cat", "red", "fox", "sketch", ".", "<end>"]
+NAMES = ["Cat", "red_fox", "a sketch."]
+PROMPTS = ["a photo of a cat.", "a photo of a red fox.", "a sketch."]
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+TEXT = TOWER | {"vocab_size": 11, "max_position_embeddings": 12, "bos_token_id": 1, "eos_token_id": 10}
+
+
+@pytest.fixture(scope="module", params=["CLIP", "Siglip"])
+def published(request, tmp_path_factory):
+    """A tiny random model, its folder, and the prompts as that kind of model was trained to read them."""
+    kind, folder = request.param, tmp_path_factory.mktemp("published")
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{kind}Config")(
+        text_config=TEXT, vision_config=TOWER | {"image_size": 16, "patch_size": 8}
+    )
+    model = getattr(transformers, f"{kind}Model")(config).eval()
+    model.logit_scale.data.fill_(2)
+    if kind == "Siglip":
+        model.logit_bias.data.fill_(-3)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(WORDS)}, "<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.post_processor = tokenizers.processors.TemplateProcessing(
+        "$A <end>", special_tokens=[("<end>", 10)]
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>")
+    for part in (model, tokenizer, transformers.SiglipImageProcessor(size={"height": 16, "width": 16})):
+        part.save_pretrained(folder)
+    return model, folder, tokenizer(PROMPTS, padding="max_length", max_length=12, return_tensors="pt")
+
+
+@pytest.mark.parametrize(("weights", "size"), [(None, 16), ("model.safetensors", 16), (None, 24)])
+def test_the_classifier_gives_the_whole_models_logits(published, weights, size):
+    model, folder, text = published
+    classifier = zoo.load(f"hf:{folder}", weights and folder / weights, size=size, class_names=NAMES)
+    images = torch.randn(2, 3, size, size)
+    expected = model(pixel_values=images, interpolate_pos_encoding=size != 16, **text).logits_per_image
+    torch.testing.assert_close(classifier.module(images), expected)
+    assert classifier.class_names == NAMES
+    assert not any("text" in key for key in classifier.module.state_dict())
+
+
+def test_the_output_can_take_the_whole_models_form(published):
+    model, _, text = published
+    images, classifier = torch.randn(2, 3, 16, 16), ZeroShot(model, **text)
+    ours, theirs = classifier.as_whole_model(classifier(images)), model(pixel_values=images, **text)
+    for key in ("logits_per_image", "logits_per_text", "text_embeds"):
+        torch.testing.assert_close(ours[key], theirs[key])
+
+
+@pytest.mark.parametrize("names", [None, []])
+def test_class_names_are_asked_for(published, names):
+    with pytest.raises(OptionError, match=r"zero-shot model.*--class-names"):
+        zoo.load(f"hf:{published[1]}", class_names=names)
