@@ -93,7 +93,7 @@ RULES = {
     ),
     "Replacing an outdated correction": (
         "",
-        constant("methods.auto.review.OUTDATED", 1e9),
+        constant("domains.review.OUTDATED", 1e9),
         tuning("darkness fade_out=512 batch=4"),
     ),
     "Recall": (",domains=0", None, LAPS),
@@ -120,7 +120,7 @@ WITHOUT_A_REFERENCE = {
     ),
     "Learning when in doubt": (
         "",
-        constant("methods.auto.targets.DOUBTFUL_MARGIN", 0),
+        constant("domains.review.DOUBTFUL_MARGIN", 0),
         tuning("transformers imagenet-vit", "transformers imagenet-convnext"),
     ),
 }

@@ -10,8 +10,8 @@ from torch import nn
 
 import staysharp
 from staysharp.domains.alignment import Statistics
-from staysharp.methods.auto.measuring import measure
 from staysharp.model import sharing
+from staysharp.model.measuring import measure
 from staysharp.model.network import Inputs, Network
 from staysharp.runtimes.pytorch import predict
 

@@ -11,7 +11,7 @@ from nets import Deep, adapt, batches, make, run, same_state, two_kinds
 
 from staysharp.domains import mixture
 from staysharp.model.outputs import join_rows, take_rows
-from staysharp.parts.policies.pixels import signatures_of
+from staysharp.parts.batches import glance_at
 
 
 def kinds_of(values, most=8):
@@ -73,7 +73,7 @@ def divided(_divided):
 def test_two_kinds_in_equal_shares_never_share_a_lane(size):
     adapter = adapt("auto", make(Deep), source_data=None)
     run(adapter, two_kinds(804 // size, size))
-    routes = adapter._engine.recipe.reset.bank.route(signatures_of(two_kinds(1, seed=1)[0]))
+    routes = adapter._engine.recipe.reset.bank.mixture.route(glance_at(two_kinds(1, seed=1)[0]).signatures)
     one, other = (set(routes[first::2]) for first in range(2))
     assert not one & other
 

@@ -9,7 +9,8 @@ from nets import adapt, batches, run
 from torch.nn import functional
 
 from staysharp.apps import demo
-from staysharp.parts import repeats
+from staysharp.domains import repeats
+from staysharp.parts.batches import glance_at
 from staysharp.parts.screen import Screen
 
 
@@ -24,9 +25,13 @@ def noisy(frames, deviation):
     return frames + deviation * torch.randn(frames.shape, generator=torch.Generator().manual_seed(1))
 
 
+def screened(screen, images):
+    return screen(images, glance_at(images), None)
+
+
 def fresh(frames, size=64):
     screen, pixels = Screen(), (frames.clamp(0, 1) * 255).round() / 255
-    return [ok for batch in pixels.split(size) for ok in screen((batch - 0.5) / 0.2, None)[1]]
+    return [ok for batch in pixels.split(size) for ok in screened(screen, (batch - 0.5) / 0.2).fresh]
 
 
 def fading_pan(count):
@@ -43,7 +48,7 @@ def test_slow_change_adds_up():
 def test_a_fade_counts_each_time_it_passes_the_tolerance():
     """The contrast is 1, so steps of 0.04 pass 0.15 every fourth frame."""
     halves = torch.tensor([-1.0, 1.0]).repeat_interleave(16).expand(1, 1, 32, 32)
-    _, news = Screen(0.15)(halves + 0.04 * torch.arange(9).view(-1, 1, 1, 1), None)
+    news = screened(Screen(0.15), halves + 0.04 * torch.arange(9).view(-1, 1, 1, 1)).fresh
     assert [row for row, ok in enumerate(news) if ok] == [0, 4, 8]
 
 
@@ -95,7 +100,7 @@ def test_distinct_images_take_one_comparison_and_no_adaptive_pooling(monkeypatch
 
 
 def test_a_thumbnail_holds_the_means_of_its_cells():
-    row = repeats.thumbnails(torch.arange(5.0).expand(1, 1, 2, 5))[0, 0, 0]
+    row = glance_at(torch.arange(5.0).expand(1, 1, 2, 5)).thumbnails[0, 0, 0]
     assert row.tolist() == [0.5, 2, 3, 4]
 
 

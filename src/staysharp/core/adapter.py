@@ -18,7 +18,7 @@ from staysharp.model.inputs import PIXELS, Inputs, image_keyword
 from staysharp.model.outputs import tensors_in
 from staysharp.model.watch import Watch
 from staysharp.model.weights import LOWER_NORMS
-from staysharp.parts.screen import shape_advice
+from staysharp.parts.batches import shape_advice
 
 
 @contextmanager

@@ -3,23 +3,28 @@
 import logging
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from staysharp.core.state import State
 from staysharp.core.step_report import StepReport
+from staysharp.domains import Array
+from staysharp.domains.glance import Glance
 from staysharp.errors import InputError
 from staysharp.methods import Recipe
 from staysharp.model.network import Inputs, Network, Pass
 from staysharp.model.norms import Moments
 from staysharp.model.outputs import join_rows, map_tensors, take_rows, with_logits
-from staysharp.parts.readouts import Prediction
-from staysharp.parts.screen import Screen, as_batch
+from staysharp.parts.batches import as_batch, glance_at, glance_with
+from staysharp.parts.deployment import Ahead, Deployment, Lane, answer, rows_of
+from staysharp.parts.readouts import Prediction, Readout
+from staysharp.parts.screen import Normalization, Screen, Screening
 from staysharp.parts.source import SourceData
-from staysharp.parts.step import Normalization, Step, Student
+from staysharp.parts.step import Step, Student
 
 logger = logging.getLogger("staysharp")
 STALL = 20
@@ -28,6 +33,16 @@ STALL = 20
 
 class _OverflowError(Exception):
     """An output or a gradient is not finite, though the input was."""
+
+
+@dataclass
+class _Batch:
+    """What is known of a batch before its step."""
+
+    inputs: Inputs
+    glance: Glance
+    ahead: Ahead | None = None
+    fetched: list[tuple[Tensor, Array]] = field(default_factory=list)
 
 
 class Engine:
@@ -42,7 +57,7 @@ class Engine:
     def source(self, name: str, batches: Iterable[Any] | None) -> SourceData:
         def make_step(batch: Inputs) -> Step:
             inputs = self._met(batch.to(self.network.device))
-            if not all(Screen(None)(inputs.images, self.normalization)[0]):
+            if not all(Screen(None)(inputs.images, glance_at(inputs.images), self.normalization).sound):
                 raise InputError("source_data has an image with NaN, infinite or outlandish values.")
             return self._step(inputs, learning=True)
 
@@ -57,69 +72,99 @@ class Engine:
             part.prepare(source)
         self.state.initial = self.state.snapshot()
 
-    def step(self, given: Inputs, learn: bool) -> tuple[Any, StepReport]:
+    def step(self, given: Inputs, learn: bool, answered: Pass | None = None) -> tuple[Any, StepReport]:
+        """`answered` is the pass of an earlier `deployment` on this batch, which then is not predicted again."""
         inputs = self._met(given)
         if not len(inputs):
             stand_in = self._steady(self._stand_in(inputs))
             output, probabilities = take_rows((stand_in.output, stand_in.probabilities), slice(0), 2)
             return _returned(output, inputs), StepReport(probabilities=probabilities)
-        sound, fresh = self.screen(inputs.images, self.normalization)
-        output, report = self._guarded(inputs, sound, fresh, learn)
-        self.student.batches += any(sound)
+        batch = self._glanced(inputs, answered)
+        screening = self.screen(inputs.images, batch.glance, self.normalization)
+        output, report = self._guarded(batch, screening, learn)
+        self.student.batches += any(screening.sound)
         return output, report
-
-    def _guarded(
-        self, inputs: Inputs, sound: list[bool], fresh: list[bool], learn: bool
-    ) -> tuple[Any, StepReport]:
-        before = self.state.snapshot()
-        try:
-            return self._answer(inputs, sound, fresh, learn)
-        except _OverflowError:
-            # With fixed statistics an overflow stays in its own image, which tells the others from it.
-            self.state.restore(before)
-            finite = self._steady(inputs).logits.isfinite().all(1).tolist()
-            fresh = [a and b for a, b in zip(fresh, finite, strict=True)]
-        try:
-            return self._answer(inputs, sound, fresh, learn)
-        except _OverflowError:
-            self.state.restore(before)
-            return self._answer(inputs, sound, [False] * len(inputs), learn)
 
     def settled(self) -> tuple[Tensor, Moments | None]:
         return self.student.weights, self.recipe.statistics.settled()
 
-    def _answer(
-        self, inputs: Inputs, sound: list[bool], fresh: list[bool], learn: bool
-    ) -> tuple[Any, StepReport]:
-        skipped = tuple(row for row, ok in enumerate(fresh) if not ok)
-        report = StepReport(skipped=skipped)
-        lone = sum(fresh) == 1 < sum(sound) and self.recipe.statistics.of_the_batch
+    def deployment(self) -> Deployment | None:
+        if not self.recipe.adapts and type(self.recipe.readout) is Readout:
+            return Deployment((Lane(self.network.weights.source),))
+        return self.recipe.readout.deployment(self.network, self.student.weights)
+
+    def _glanced(self, inputs: Inputs, answered: Pass | None) -> _Batch:
+        """A GPU predicts ahead, so that one wait brings all that the step reads. Only a review wastes that pass."""
+        deployment = None if inputs.images.is_cpu or answered else self.deployment()
+        if deployment is None or deployment.mixture:
+            return _Batch(inputs, glance_at(inputs.images), answered and Ahead(answered))
+        [lane] = deployment.lanes
+        result = answer(self.network, inputs, [lane] * len(inputs))
+        glance, [probabilities] = glance_with(inputs.images, result.probabilities)
+        return _Batch(inputs, glance, Ahead(result, lane), [(result.probabilities, probabilities)])
+
+    def _guarded(self, batch: _Batch, screening: Screening, learn: bool) -> tuple[Any, StepReport]:
+        before = self.state.snapshot()
+        try:
+            return self._answer(batch, screening, learn)
+        except _OverflowError:
+            # With fixed statistics an overflow stays in its own image, which tells the others from it.
+            self.state.restore(before)
+            screening = screening.without(self._steady(batch.inputs).logits.isfinite().all(1).tolist())
+        try:
+            return self._answer(batch, screening, learn)
+        except _OverflowError:
+            self.state.restore(before)
+            return self._answer(batch, screening.without([False] * len(batch.inputs)), learn)
+
+    def _answer(self, batch: _Batch, screening: Screening, learn: bool) -> tuple[Any, StepReport]:
+        inputs, (sound, fresh, samples) = batch.inputs, screening
+        report = StepReport(skipped=tuple(row for row, ok in enumerate(fresh) if not ok))
+        rows = [row for row, ok in enumerate(fresh) if ok]
+        lone = len(rows) == 1 < sum(sound) and self.recipe.statistics.of_the_batch
         if lone and self.network.norms.layers:  # the repeats beside it must not turn it into a batch of one
-            fresh = [False] * len(fresh)
-        rows = torch.tensor(fresh, device=self.network.device) if skipped else None
-        if any(fresh):
-            step = self._step(inputs if rows is None else inputs[rows], learning=learn)
+            rows = []
+        step = prediction = None
+        if rows:
+            step = self._step_on(batch, rows, [at for at, row in enumerate(rows) if samples[row]], learn)
             step, early = self._look_ahead(step) if learn else (step, False)
-            prediction = self.recipe.readout.predict(step)
-            if not prediction.scores.isfinite().all():
-                raise _OverflowError
-            basis, scores, probabilities = prediction
-            report = replace(
-                report, reset=early, reset_before=early, mean_features=basis.features.detach().mean(0)
-            )
-        if rows is not None:
-            logger.info("Batch %d: not learning from images %s", self.student.batches, skipped)
-            basis, scores, probabilities = self._with_the_rest(
-                inputs, sound, rows, prediction if any(fresh) else None
-            )
-        if learn and any(fresh):
+            prediction = self._predicted(step)
+            features = prediction.basis.features.detach().mean(0)
+            report = replace(report, reset=early, reset_before=early, mean_features=features)
+        if prediction is None or len(rows) < len(inputs):
+            logger.info("Batch %d: not learning from images %s", self.student.batches, report.skipped)
+            prediction = self._with_the_rest(batch, sound, rows, prediction)
+        adapted = self._adapted(batch)
+        if learn and step:
             report = self._learn(step, report)
+        basis, scores, probabilities = prediction
         output = with_logits(
             basis.output, probabilities if self.network.anatomy.gives_probabilities else scores
         )
-        return _returned(output, inputs), replace(
-            report, probabilities=probabilities.to(torch.float32, copy=True)
-        )
+        report = replace(report, adapted=adapted, probabilities=probabilities.to(torch.float32, copy=True))
+        return _returned(output, inputs), report
+
+    def _predicted(self, step: Step) -> Prediction:
+        deployment = self.deployment() if step.ahead and not self.recipe.adapts else None
+        result = deployment and step.answered(deployment.lanes)
+        prediction = Prediction.of(result) if result else self.recipe.readout.predict(step)
+        if not np.isfinite(step.on_host(prediction.probabilities)).all():
+            raise _OverflowError
+        return prediction
+
+    def _adapted(self, batch: _Batch) -> tuple[bool, ...]:
+        deployment = self.deployment()
+        if deployment is None:
+            return (True,) * len(batch.inputs)
+        return tuple(lane.adapted for lane in deployment.by_row(batch.inputs.images, batch.glance))
+
+    def _step_on(self, batch: _Batch, rows: list[int], samples: list[int], learn: bool) -> Step:
+        inputs, ahead = batch.inputs, batch.ahead
+        if len(rows) < len(inputs):
+            chosen = torch.tensor(rows)
+            inputs, ahead = inputs[chosen], ahead and ahead._replace(result=rows_of(ahead.result, chosen))
+        known = {"seen": batch.glance[rows], "samples": samples, "ahead": ahead, "fetched": batch.fetched}
+        return self._step(inputs, learning=learn, **known)
 
     def _look_ahead(self, step: Step) -> tuple[Step, bool]:
         if not self.recipe.reset.before(step):
@@ -171,34 +216,41 @@ class Engine:
         logger.info("Batch %d: reset by %s", self.student.batches, self.recipe.reset.name)
 
     def _with_the_rest(
-        self, inputs: Inputs, sound: list[bool], rows: Tensor, known: Prediction | None
+        self, batch: _Batch, sound: list[bool], fresh: list[int], known: Prediction | None
     ) -> Prediction:
         """Predict the skipped images too. Those that are not sound get NaN."""
-        broken = ~torch.tensor(sound, device=rows.device)
-        shown = inputs.showing(inputs.images.masked_fill(broken.view(-1, *[1] * (inputs.images.ndim - 1)), 0))
-        if known is not None and self.network.separable(inputs):
-            rest, groups = (
-                self._steady(shown[~rows]),
-                [side.nonzero()[:, 0].tolist() for side in (rows, ~rows)],
-            )
-            output, logits = join_rows([(each.output, each.logits) for each in (known.basis, rest)], groups)
-            basis = replace(rest, output=output, logits=logits.detach())
+        inputs, ahead, rest = batch.inputs, batch.ahead, sorted(set(range(len(sound))) - set(fresh))
+        broken = None if all(sound) else ~torch.tensor(sound, device=self.network.device)
+        if broken is not None:
+            blanked = inputs.images.masked_fill(broken.view(-1, *[1] * (inputs.images.ndim - 1)), 0)
+            inputs = inputs.showing(blanked)
+        if ahead and (ahead.lane is None or (known is None and broken is None)):
+            basis = ahead.result
+        elif known is not None and self.network.separable(inputs):
+            others = self._steady(inputs[torch.tensor(rest)])
+            pairs = [(each.output, each.logits) for each in (known.basis, others)]
+            output, logits = join_rows(pairs, [fresh, rest])
+            basis = replace(others, output=output, logits=logits.detach())
         else:
-            basis = self._steady(shown)
-        logits = basis.logits.masked_fill(broken[:, None], torch.nan)
+            basis = self._steady(inputs)
+        logits = (
+            basis.logits.clone() if broken is None else basis.logits.masked_fill(broken[:, None], torch.nan)
+        )
         probabilities = logits.softmax(1)
         scores = probabilities.clone() if self.recipe.readout.gives_probabilities else logits
         if known is not None:
-            scores[rows], probabilities[rows] = known.scores, known.probabilities
+            scores[fresh], probabilities[fresh] = known.scores, known.probabilities
         return Prediction(basis, scores, probabilities)
 
     def _steady(self, inputs: Inputs) -> Pass:
         """The student with fixed, recent statistics, under which no image affects another."""
         return self.recipe.readout.steady(self.network, inputs, *self.settled())
 
-    def _step(self, inputs: Inputs, *, learning: bool) -> Step:
+    def _step(self, inputs: Inputs, *, learning: bool, **known: Any) -> Step:
         learning = learning and bool(self.recipe.objectives) and self.recipe.selection.uses_the_batch
-        return Step(self.network, self.student, self.recipe.statistics, inputs, self.normalization, learning)
+        return Step(
+            self.network, self.student, self.recipe.statistics, inputs, self.normalization, learning, **known
+        )
 
     def _met(self, given: Inputs) -> Inputs:
         """The caller's batch, checked, with copies of its arguments, and known to the network."""

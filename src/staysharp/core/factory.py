@@ -19,8 +19,7 @@ from staysharp.model.watch import Watch
 from staysharp.monitor.calibration import calibrated
 from staysharp.monitor.reference import Reference
 from staysharp.parts.base import require_number
-from staysharp.parts.screen import Screen
-from staysharp.parts.step import Normalization
+from staysharp.parts.screen import Normalization, Screen
 from staysharp.parts.updates import MakeOptimizer
 from staysharp.resets import RESETS, Policy
 
@@ -34,6 +33,7 @@ def adapt(
     source_data: Iterable[Any] | None = None,
     seed: int = 0,
     precision: str = "auto",
+    runtime: str = "torch",
     normalization: tuple[Any, Any] | None = None,
     repeat_tolerance: float | None = 0.15,
     **options: Any,
@@ -49,6 +49,7 @@ def adapt(
             calibrates a reference from them.
         seed: Seeds the adapter's own random draws.
         precision: "auto", "float32" or "bfloat16".
+        runtime: What predicts: "torch", "openvino" or "onnxruntime". Learning is always PyTorch's.
         normalization: The mean and deviation that the images were normalized with, for methods that augment.
         repeat_tolerance: How little a frame may differ from the last one learned from, noise aside, to count as a
             repeat, which teaches nothing. `None` learns from repeated and blank frames too.
@@ -71,7 +72,7 @@ def adapt(
             recipe.reset = _policy(reset)
         if optimizer is not None:
             recipe.update.use(optimizer)
-        network, watch = Network(clone(model), recipe.trains, precision), Watch(model)
+        network, watch = Network(clone(model), recipe.trains, precision, runtime), Watch(model)
     screen = Screen(repeat_tolerance if recipe.adapts else None)
     engine = Engine(network, recipe, screen, _normalization(normalization, network.model))
     with own_modes(network.device):

@@ -17,16 +17,26 @@ from staysharp.model.corrections import Corrections
 from staysharp.model.network import Network
 from staysharp.model.norms import BatchNorms, Moments, install
 from staysharp.model.weights import Weights
-from staysharp.parts.policies.pixels import signatures_of
+from staysharp.parts.batches import glance_at
 
 Content = dict[str, Any]
 _STATISTICS, _LESSONS, _RESET = "recipe.statistics.", "recipe.readout.lessons.", "recipe.reset."
 
 
 def upgrade(content: Content, network: Network) -> None:
-    """Bring the content of a file up to date. Versions 1 to 3 differ only in fields that no longer exist."""
-    if content["version"] > 3:
-        return
+    """Bring the content of a file up to date."""
+    if content["version"] <= 3:
+        _to_version_4(content, network)
+    if content["version"] <= 4:
+        for fields in (content["now"], content["initial"]):
+            if fields.get("screen.last") is not None:
+                fields["screen.last"] = fields["screen.last"].float().cpu().numpy()
+            if (scenes := fields.pop("recipe.readout.domains.scenes", None)) is not None:
+                fields["screen.scenes"] = scenes
+
+
+def _to_version_4(content: Content, network: Network) -> None:
+    """Versions 1 to 3 differ only in fields that no longer exist."""
     recipe, now = content["recipe"], content["now"]
     if recipe["trains"] == "lower norms":
         recipe["trains"] = "lower norms by name"
@@ -37,7 +47,7 @@ def upgrade(content: Content, network: Network) -> None:
         now[key] = [(image[None], *rest) for image, *rest in now[key]]
     if recipe["reset"]["part"] == "Pixels":
         detector = _detector(now[_RESET + "domain"], now[_RESET + "length"])
-        pending = [detector.pending, *map(signatures_of, now[_RESET + "blocks.waiting"])]
+        pending = [detector.pending, *(glance_at(x).signatures for x in now[_RESET + "blocks.waiting"])]
         now[_RESET + "detector"] = replace(detector, pending=np.vstack(pending))
     if recipe["readout"]["part"] == "Gate":
         _to_domains(content, network)

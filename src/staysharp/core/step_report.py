@@ -16,6 +16,8 @@ class StepReport:
     signals: dict[str, float] = field(default_factory=dict)
     skipped: tuple[int, ...] = ()
     """The images that nothing was learned from because they are blank, repeats, or not finite."""
+    adapted: tuple[bool, ...] = ()
+    """For each image, whether anything but the frozen model answered."""
     probabilities: Tensor | None = field(default=None, repr=False, compare=False)
     """Confidences for each image and class, meaningful for every method."""
     mean_features: Tensor | None = field(default=None, repr=False, compare=False)

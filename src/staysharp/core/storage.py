@@ -18,7 +18,7 @@ from staysharp.errors import StateError
 from staysharp.model.norms import Moments
 from staysharp.records import RECORDS
 
-FORMAT, VERSION = "staysharp-state", 4
+FORMAT, VERSION = "staysharp-state", 5
 LAYOUT = "layout"
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "Moments": Moments._make}
 

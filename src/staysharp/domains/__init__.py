@@ -1,6 +1,7 @@
 """The default recipe's arithmetic: which domain an image is from, how to align it, and whether that helps.
 
-All of it runs on NumPy alone. Where a function takes `Values`, it uses only what arrays and tensors have in common.
+All of it runs on NumPy alone. Where a function takes `Values`, it uses only what arrays and tensors have in common,
+and `xp` is their library.
 """
 
 from typing import Any

@@ -16,6 +16,8 @@ HALF_RESTORE = 5.0
 """The distance at which a new domain starts halfway back to the source."""
 FIRST_LOOK, WINDOW = 8 * BLOCK, 16 * BLOCK
 LONGEST_MEMORY, LONGEST_REVIEW_GAP = 48 * BLOCK, 64 * BLOCK
+MOST_SAMPLED = 4 * BLOCK
+"""The budget allows no more of one batch to be learned from."""
 COMMON_SHARE = 0.5
 """Much of what one domain teaches serves the next, so learning starts this far towards the mean of all."""
 
@@ -59,6 +61,25 @@ class Domain:
     unused: int = 0
     recent: Array | None = None
     """The probabilities that its latest images were given."""
+    labelled: tuple[Any, ...] = ()
+    """The latest images that have labels, which are `labels`."""
+    labels: tuple[int, ...] = ()
+    refit: Any = None
+    """What those have taught the head, when the correction described `refit_at` images."""
+    refit_at: float = 0
+
+    @property
+    def adapted(self) -> bool:
+        return self.choice != "frozen" or self.refit is not None
+
+    def given(self, images: Any, count: int) -> "Domain":
+        """With `count` more samples."""
+        unused = min(self.unused + count, max(BLOCK, min(count, MOST_SAMPLED)))
+        return replace(self, sample=(*self.sample, images), age=self.age + count, unused=unused)
+
+    def predicted(self, probabilities: Array) -> "Domain":
+        recent = probabilities if self.recent is None else np.vstack([self.recent, probabilities])
+        return replace(self, recent=recent[-min(self.age, BLOCK) :].copy())
 
     def restored(self, share: float, start: Values | None = None) -> "Domain":
         """A new domain that is `share` of the way from this one to the source, or to what `start` has learned."""
@@ -69,6 +90,9 @@ class Domain:
             self.left(),
             evidence=self.evidence.kept(1 - share),
             learned=learned,
+            labelled=(),
+            labels=(),
+            refit=None,
             measured=(1 - share) * min(self.measured, 2 * BLOCK),
             novelty=share,
             stale=1 - (1 - self.stale) * (1 - share),
@@ -116,12 +140,6 @@ class Bank:
     undivided: Values | None = None
     """The correction from before the division."""
 
-    def route(self, values: Array) -> list[int]:
-        """Each signature's place in `playing`."""
-        return (
-            [0] * len(values) if self.mixture is None else self.mixture.memberships(values).argmax(1).tolist()
-        )
-
     def see(self, values: Array, capacity: int, lanes: int) -> tuple["Bank", Jump | None]:
         """Take the signatures of new samples. It may remember `capacity` domains, and play `lanes` at once."""
         detector, jump = self.detector.see(values)
@@ -129,8 +147,12 @@ class Bank:
         if jump and jump.is_shift:
             assert detector.domain is not None
             bank = self._entering([(detector.domain, jump.images)], capacity)
+            # Its age counts the images since the shift, once these are added.
+            carried = min(jump.images - len(values), BLOCK if self.mixture is None else 0)
+            sample = self.playing[0].sample if carried > 0 else ()
+            entered = replace(bank.playing[0], sample=sample, age=carried, unused=carried)
             return Bank(
-                bank.playing, bank.remembered, detector, None, window[-jump.images :], jump.images
+                (entered,), bank.remembered, detector, None, window[-jump.images :], jump.images
             ), jump
         bank = replace(self, detector=detector, window=window, age=self.age + len(values))
         return bank._divided(capacity, lanes) if bank.age >= bank.look_at else bank, jump

@@ -15,6 +15,7 @@ from staysharp.domains import BLOCK, Array, Values
 from staysharp.records import record
 
 Choice = Literal["frozen", "early", "full"]
+CHOICES: tuple[Choice, ...] = ("frozen", "early", "full")
 
 TEMPERATURE = 2.0
 """Softens predictions, so that confident images still count."""

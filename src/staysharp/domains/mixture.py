@@ -33,6 +33,10 @@ class Mixture:
         densities = np.exp(logarithms - logarithms.max(1, keepdims=True))
         return densities / densities.sum(1, keepdims=True) @ self.domains
 
+    def route(self, values: Array) -> list[int]:
+        """Each signature's likeliest domain."""
+        return self.memberships(values).argmax(1).tolist()
+
     def spreads(self, values: Array) -> list[tuple[Array, int]]:
         """Each domain's spread among these signatures, and how many it has."""
         labels = self.memberships(values).argmax(1)

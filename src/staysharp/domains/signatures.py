@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from types import ModuleType
 
 import numpy as np
 
@@ -12,7 +13,7 @@ SIZE, CROP = 13, 96
 SAME_SCENE, FORGETTING = 0.3, 0.995
 
 
-def signatures(images: Values) -> Array:
+def signatures(images: Values, xp: ModuleType = np) -> Values:
     """Per image: its brightness, and the logarithms of its contrast, colour and detail at several scales."""
     x = images if images.ndim == 4 else images.reshape(len(images), 1, 1, -1)
     top, left = (max(0, (side - CROP) // 16 * 8) for side in x.shape[2:])
@@ -25,8 +26,9 @@ def signatures(images: Values) -> Array:
     bands = [grey - brightness.reshape(-1, 1, 1, 1), colour, _across(colour), across, down]
     bands += [across * across, abs(across) ** 0.5, _across(across), _down(down), _down(across)]
     bands += [_across(coarse), _down(coarse)]
-    energies = np.array([_mean(abs(band)).tolist() for band in bands])
-    return np.column_stack([brightness.tolist(), np.log(energies + 1e-3).T])
+    energies = xp.stack([_mean(abs(band)) for band in bands], 1)
+    values = xp.concatenate([brightness[:, None], xp.log(energies + 1e-3)], 1)
+    return values.astype(float) if xp is np else values
 
 
 def _across(x: Values) -> Values:

@@ -126,7 +126,7 @@ class BlockAlignment(Readout):
 
         result = self._run(step.network, step.inputs, align)
         self._watch_entropy(step, float(entropy(result.logits).mean()))
-        return Prediction(result, result.logits, result.probabilities)
+        return Prediction.of(result)
 
     def steady(self, network: Network, inputs: Inputs, weights: Tensor, moments: Moments | None) -> Pass:
         return self._run(network, inputs, lambda i, x: mapped(*self.maps[i], x) if i in self.maps else x)

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, fields
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal
 
-from torch import Tensor
-
 from staysharp.errors import OptionError
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from staysharp.model.network import Network
     from staysharp.parts.source import SourceData
     from staysharp.parts.step import Step
@@ -24,7 +24,7 @@ OnReset = Literal["clear", "keep", "restore"]
 def state(initial: Any = None, *, on_reset: OnReset = "clear") -> Any:
     """Declare a field of a part as state. Reset, rollback, saving and device moves follow from this.
 
-    State is made of tensors, numbers, text, `None`, lists, tuples and dicts. Replace a tensor; never change
+    State is made of tensors, arrays, numbers, text, `None`, lists, tuples and dicts. Replace a tensor; never change
     it in place, because snapshots share it.
 
     Args:

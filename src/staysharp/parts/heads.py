@@ -49,7 +49,7 @@ class Recentring(HeadCorrection):
             return scores - self.offset
 
         result = run_edited(step.network, step.inputs, {head.site: centre})
-        return Prediction(result, result.logits, result.probabilities)
+        return Prediction.of(result)
 
     def steady(self, network: Network, inputs: Inputs, weights: Tensor, moments: Moments | None) -> Pass:
         offset = 0.0 if self.offset is None else self.offset

@@ -10,6 +10,7 @@ from torch.nn import functional
 from staysharp.model.network import Inputs, Network, Pass
 from staysharp.model.norms import Moments
 from staysharp.parts.base import Part, require_number
+from staysharp.parts.deployment import Deployment
 from staysharp.parts.step import Step
 from staysharp.parts.teacher import Teacher
 
@@ -22,6 +23,10 @@ class Prediction(NamedTuple):
     probabilities: Tensor
     """Confidences that rank the classes as the scores do."""
 
+    @classmethod
+    def of(cls, result: Pass) -> "Prediction":
+        return cls(result, result.logits, result.probabilities)
+
 
 @dataclass(eq=False)
 class Readout(Part):
@@ -32,12 +37,15 @@ class Readout(Part):
     """Whether it keeps something of the stream."""
 
     def predict(self, step: Step) -> Prediction:
-        logits = step.live.logits.detach()
-        return Prediction(step.live, logits, logits.softmax(1))
+        return Prediction(step.live, step.live.logits.detach(), step.live.probabilities.detach())
 
     def steady(self, network: Network, inputs: Inputs, weights: Tensor, moments: Moments | None) -> Pass:
         """A pass that learns nothing, in which no image affects another."""
         return network.run(inputs, weights, moments)
+
+    def deployment(self, network: Network, weights: Tensor) -> Deployment | None:
+        """What predicts, if that is one pass with fixed weights, so that it can run apart from the step."""
+        return None
 
     def write(self, network: Network, model: nn.Module) -> None:
         """Put what has been learned into an exported model."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,15 +11,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
+from staysharp.domains import Array
+from staysharp.domains.glance import Glance
 from staysharp.model.network import Inputs, Network, Pass
 from staysharp.parts.base import Part, state
+from staysharp.parts.batches import glance_at
+from staysharp.parts.deployment import Ahead, Lane
+from staysharp.parts.screen import Normalization
 from staysharp.sizes import is_imagenet_size
 
 if TYPE_CHECKING:
     from staysharp.parts.statistics import Statistics
 
 T = TypeVar("T")
-Normalization = tuple[tuple[float, ...], tuple[float, ...]]
 
 
 @dataclass(eq=False)
@@ -55,6 +59,13 @@ class Step:
     """Tells the random draws of several lessons in one batch apart."""
     signals: dict[str, float | Tensor] = field(default_factory=dict)
     """Figures to publish in `last_step.signals`."""
+    seen: Glance | None = None
+    samples: Sequence[int] = ()
+    """The rows that count as independent images."""
+    ahead: Ahead | None = None
+    fetched: list[tuple[Tensor, Array]] = field(default_factory=list)
+    compared: list[tuple[Array, Array]] = field(default_factory=list)
+    """Adapted and frozen logits of the same recent samples, where a part has had to compute both."""
     importance: Tensor = field(init=False)
     """Each image's weight in the loss, once selected."""
     gradient: Tensor | None = field(default=None, init=False)
@@ -67,6 +78,10 @@ class Step:
     @property
     def images(self) -> Tensor:
         return self.inputs.images
+
+    @cached_property
+    def glance(self) -> Glance:
+        return self.seen or glance_at(self.images)
 
     @property
     def classes(self) -> int:
@@ -130,6 +145,21 @@ class Step:
             self._done[key] = compute()
         return self._done[key]
 
+    def on_host(self, tensor: Tensor) -> Array:
+        """As an array. Each copy from a GPU is a wait, so a step makes it once."""
+        known = next((array for other, array in self.fetched if other is tensor), None)
+        if known is None:
+            self.fetched.append((tensor, known := tensor.detach().float().cpu().numpy()))
+        return known
+
+    def answered(self, rows: Sequence[Lane]) -> Pass | None:
+        """The pass that was made ahead, if it stands for one with these lanes."""
+        if self.ahead is None or (self.ahead.lane and not all(map(self.ahead.lane.same, rows))):
+            return None
+        return self.ahead.result
+
     def lesson(self, inputs: Inputs, label: str) -> Step:
         """A step on remembered images, as `held.recall` gives them, with the student's present weights."""
-        return replace(self, inputs=inputs, learning=True, from_memory=True, label=label)
+        return replace(
+            self, inputs=inputs, learning=True, from_memory=True, label=label, seen=None, ahead=None
+        )

@@ -6,6 +6,7 @@ from functools import partial
 
 from torch.optim import Adam
 
+from staysharp.domains.budget import RATE
 from staysharp.errors import OptionError
 from staysharp.methods.auto.budget import Budget
 from staysharp.methods.auto.domains import Domains
@@ -26,7 +27,7 @@ def auto(
     reference: Reference | str | os.PathLike[str] | None = None,
     class_shares: Sequence[float] | None = None,
     lr: float | None = None,
-    budget: float = 0.45,
+    budget: float = RATE,
     gate: bool = True,
     views: bool = True,
     prior_correction: bool = False,

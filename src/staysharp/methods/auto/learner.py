@@ -6,21 +6,21 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from staysharp.domains import BLOCK, Array, judge
+from staysharp.domains import BLOCK, Array, judge, updates
 from staysharp.domains.bank import Domain
+from staysharp.domains.budget import LEARNING_COST, MEASURING_COST
+from staysharp.domains.review import SETTLED_GAP
+from staysharp.domains.updates import STEP
 from staysharp.methods.auto.basis import Basis
-from staysharp.methods.auto.budget import LEARNING_COST, MEASURING_COST, Budget
-from staysharp.methods.auto.measuring import Measurement, measure
-from staysharp.methods.auto.review import SETTLED_GAP
+from staysharp.methods.auto.budget import Budget
 from staysharp.methods.auto.targets import Targets
 from staysharp.methods.auto.views import Views
+from staysharp.model.measuring import Measurement, measure
 from staysharp.parts import held
 from staysharp.parts.base import Part, require_number
 from staysharp.parts.step import Step
 from staysharp.parts.updates import Update
 
-STEP = BLOCK // 2
-"""Images per update. More steps count for more than quieter ones."""
 LARGEST_FALL, RETAINED = 3.0, 0.98
 
 
@@ -45,45 +45,34 @@ class Learner(Part):
 
     def __call__(self, step: Step, domain: Domain) -> Domain:
         """The domain after as many updates as it has images and budget for."""
-        while (updated := self._updated(step, domain)) is not domain:
-            domain = updated
+        while updates.is_due(domain, self.budget.rate):
+            domain = self._updated(step, domain)
         return domain
 
     def _updated(self, step: Step, domain: Domain) -> Domain:
-        network, size = step.network, STEP
-        affordable = domain.unused >= size and self.budget.left(domain) >= size * LEARNING_COST
-        if domain.choice == "frozen" or not affordable or domain.recent is None or domain.shares is None:
-            return domain
-        target, shares, learns = self.targets.expected(network), domain.shares, True
-        if domain.choice == "early" or domain.mix_changed():
-            shares = judge.class_mix(domain.recent.mean(0), len(domain.recent))
-            of_this_mix = self.targets.for_mix(network, shares)
-            if of_this_mix is None and domain.choice == "full":
-                # Hold it, and ask the judge whether the classes have changed or it has collapsed.
-                review_at = min(domain.review_at, domain.age + SETTLED_GAP * domain.skewed)
-                return replace(domain, unused=0, review_at=review_at, evidence=domain.evidence.kept(0))
-            target, learns = of_this_mix or target, of_this_mix is not None
-        inputs = held.recall_latest(domain.sample, step.inputs, domain.unused)[:size]
-        if len(inputs) < size:
+        network, mix = step.network, updates.other_mix(domain)
+        target = self.targets.expected(network) if mix is None else self.targets.for_mix(network, mix)
+        if target is None and domain.choice == "full":
+            return updates.on_hold(domain)
+        learns, shares = target is not None, domain.shares if mix is None else mix
+        inputs = held.recall_latest(domain.sample, step.inputs, domain.unused)[:STEP]
+        if len(inputs) < STEP:
             return replace(domain, unused=0)
         strengths, learned = self.targets.strengths(network, early=not learns), None
         if learns:
             learned = torch.zeros_like(network.weights.source) if domain.learned is None else domain.learned
             learned = learned.detach().requires_grad_()
+        target = target or self.targets.expected(network)
         measured = measure(network, self.views(step, inputs), target, strengths, learned)
         if not measured.correction.isfinite().all():
             return replace(domain, unused=0)
-        total = domain.measured + size
-        if learned is not None:
-            weight = min(1, SETTLED_GAP / total) * size / BLOCK  # noise costs more as a domain lasts
+        if learned is not None and shares is not None:
+            # Noise costs more as a domain lasts.
+            weight = min(1, SETTLED_GAP / (domain.measured + STEP)) * STEP / BLOCK
             domain = self._stepped(step, domain, measured, learned, shares, weight)
         step.updated = True
-        # The mean covers the later half of the images, and at least enough to even out the classes.
-        share = size / min(total, max((1.5 if learns else 3) * BLOCK, total / 2))
-        work = domain.work + size * (LEARNING_COST if learns else MEASURING_COST)
-        return replace(
-            domain.blended(measured.correction, size, share), unused=domain.unused - size, work=work
-        )
+        cost = LEARNING_COST if learns else MEASURING_COST
+        return updates.averaged(domain, measured.correction, in_full=learns, cost=cost)
 
     def _stepped(
         self, step: Step, domain: Domain, measured: Measurement, learned: Tensor, shares: Array, weight: float

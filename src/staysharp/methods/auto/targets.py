@@ -11,6 +11,7 @@ from torch import Tensor
 
 from staysharp.domains import BLOCK, Array, judge
 from staysharp.domains.alignment import EPSILON, Statistics, mixed
+from staysharp.domains.review import in_doubt
 from staysharp.errors import ModelError, OptionError, StateError
 from staysharp.model.network import Inputs, Network
 from staysharp.monitor.calibration import by_image, calibrated
@@ -21,7 +22,7 @@ from staysharp.parts.source import SourceData
 LEAST_EFFECTIVE = 24
 """A reference describes a class mix if it is worth this many images of it: 1 / Σ (π_c² / n_c)."""
 STAND_IN_IMAGES = 8 * BLOCK
-PARTIAL, DOUBTFUL_MARGIN = 0.4, 1.0
+PARTIAL = 0.4
 
 
 @dataclass(eq=False)
@@ -137,11 +138,6 @@ class Targets(Part):
             self.stand_in = moments if self.stand_in is None else self.stand_in.lerp(moments, share)
             self.stand_in_margin += share * (float(margins.mean()) - self.stand_in_margin)
             self.stand_in_images, self.stand_in_doubted = images + len(inputs), in_doubt(margins)
-
-
-def in_doubt(margins: Array) -> bool:
-    """Whether the model is unsure of most of these images."""
-    return bool(np.median(margins) < DOUBTFUL_MARGIN)
 
 
 def _from_squares(moments: Tensor) -> Statistics:

@@ -7,21 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from staysharp.domains import BLOCK, Array, judge
-from staysharp.domains.bank import Domain
+from staysharp.domains import BLOCK, Array, judge, updates
+from staysharp.domains.bank import MOST_SAMPLED, Domain
 from staysharp.methods.auto.domains import Domains
 from staysharp.methods.auto.learner import Learner
 from staysharp.methods.auto.review import Review
 from staysharp.model.network import Inputs, Network, Pass
 from staysharp.model.norms import Moments
 from staysharp.parts import held
-from staysharp.parts.policies.pixels import signatures_of
+from staysharp.parts.deployment import Deployment, Lane, answer
 from staysharp.parts.readouts import Prediction, Readout
 from staysharp.parts.step import Step
-from staysharp.runtimes import pytorch
-
-MOST_SAMPLED = 4 * BLOCK
-"""The budget allows no more of one batch to be learned from."""
 
 
 @dataclass(eq=False)
@@ -44,44 +40,48 @@ class Tracker(Readout):
 
         def reviewed(domain: Domain, rows: list[int]) -> Domain:
             kept = step.inputs if len(rows) == len(step.inputs) else step.inputs[torch.tensor(rows)]
-            sample, count = (*domain.sample, held.hold(kept[-MOST_SAMPLED:])), len(rows)
-            unused = min(domain.unused + count, max(BLOCK, min(count, MOST_SAMPLED)))
-            return self.review(step, replace(domain, sample=sample, age=domain.age + count, unused=unused))
+            return self.review(step, domain.given(held.lend(kept[-MOST_SAMPLED:]), len(rows)))
 
         self._each_domain(step, reviewed)
         bank, routes = self.domains.bank, self.domains.routes(step)
-        if bank.mixture and routes:
-            seen = pytorch.predict(step.network, step.inputs, self._corrections(step.network), routes)
-        else:
-            seen = step.live
-        step.once(self, lambda: seen.probabilities.cpu().double().numpy())
-        step.signals["adapted"] = float(any(domain.choice != "frozen" for domain in bank.playing))
+        lanes = self.deployment(step.network, step.student.weights).lanes
+        rows = (
+            [lanes[route] for route in routes] if routes else [Lane(step.student.weights)] * len(step.images)
+        )
+        seen = step.once(self, lambda: step.answered(rows) or answer(step.network, step.inputs, rows))
+        step.signals["adapted"] = float(any(lane.adapted for lane in lanes))
         step.signals["shifted"] = float(
             step.signals["adapted"] or any(d.gap > judge.LEAST_GAP for d in bank.playing)
         )
         if bank.mixture:
             step.signals["lanes"] = float(len(bank.playing))
         if not self.prior_correction or routes is None:
-            return Prediction(seen, seen.logits, seen.probabilities)
+            return Prediction.of(seen)
         priors = np.stack([_prior(domain, step.classes) for domain in bank.playing])
         scores = seen.logits + seen.logits.new_tensor(priors[routes])
         return Prediction(seen, scores, scores.softmax(1))
 
-    def steady(self, network: Network, inputs: Inputs, weights: Tensor, moments: Moments | None) -> Pass:
-        bank = self.domains.bank
-        if bank.mixture is None or not network.corrects_by_row(inputs):
-            return network.run(inputs, weights)
-        return pytorch.predict(
-            network, inputs, self._corrections(network), bank.route(signatures_of(inputs.images))
+    def deployment(self, network: Network, weights: Tensor) -> Deployment:
+        bank, source = self.domains.bank, network.weights.source
+        lanes = (
+            Lane(domain.deployed(source) if bank.mixture else weights, domain.refit, domain.adapted)
+            for domain in bank.playing
         )
+        return Deployment(tuple(lanes), bank.mixture, complete=not self.prior_correction)
+
+    def steady(self, network: Network, inputs: Inputs, weights: Tensor, moments: Moments | None) -> Pass:
+        if self.domains.bank.mixture and not network.corrects_by_row(inputs):
+            return network.run(inputs, weights)
+        return answer(network, inputs, self.deployment(network, weights).by_row(inputs.images))
 
     def finish(self, step: Step) -> None:
-        probabilities = step.once(self, lambda: step.live.probabilities.cpu().double().numpy())
+        probabilities = step.on_host(step.once(self, lambda: step.live).probabilities)
 
         def learned(domain: Domain, rows: list[int]) -> Domain:
-            recent = np.vstack([*([] if domain.recent is None else [domain.recent]), probabilities[rows]])
-            domain = self.learner(step, replace(domain, recent=recent[-min(domain.age, BLOCK) :]))
-            return replace(domain, sample=held.latest(domain.sample, BLOCK), unused=min(domain.unused, BLOCK))
+            domain = self.learner(step, domain.predicted(probabilities[rows]))
+            wanted = updates.samples_wanted(domain, self.learner.budget.rate, held.image_bytes(step.images))
+            sample = held.kept(domain.sample, wanted)
+            return replace(domain, sample=sample, unused=min(domain.unused, wanted))
 
         self._each_domain(step, learned)
 
@@ -92,9 +92,8 @@ class Tracker(Readout):
     def _each_domain(self, step: Step, advance: Callable[[Domain, list[int]], Domain]) -> None:
         """Give each domain that plays the rows of the batch that are samples of it."""
         routes, domains = self.domains.routes(step), list(self.domains.bank.playing)
-        samples = self.domains.samples(step)[1]
         for index, domain in enumerate(domains):
-            if rows := [row for row in samples if routes and routes[row] == index]:
+            if rows := [row for row in step.samples if routes and routes[row] == index]:
                 domains[index] = advance(domain, rows)
         self._play(step, domains)
 
@@ -102,9 +101,6 @@ class Tracker(Readout):
         bank = self.domains.bank = replace(self.domains.bank, playing=tuple(domains))
         whole = Domain(bank.undivided) if bank.mixture else domains[0]
         step.student.weights = whole.deployed(step.network.weights.source)
-
-    def _corrections(self, network: Network) -> list[Tensor]:
-        return [domain.deployed(network.weights.source) for domain in self.domains.bank.playing]
 
 
 def _prior(domain: Domain, classes: int) -> Array:

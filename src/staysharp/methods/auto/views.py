@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from staysharp.methods.auto.measuring import Measurement
+from staysharp.model.measuring import Measurement
 from staysharp.model.network import Inputs
 from staysharp.parts.base import Part, state
 from staysharp.parts.step import Step

@@ -1,12 +1,9 @@
 """Whether a frame shows anything that an earlier one did not, beyond the sensor's noise."""
 
-from functools import lru_cache
+import numpy as np
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+from staysharp.domains import Array
 
-SIDE = 16
 NOISE_MARGIN = 2.0
 """Noise alone stays under this multiple of its estimate, even in one channel or after a resize."""
 LEAST_CELLS = 36
@@ -17,21 +14,7 @@ AHEAD = 16
 """How many frames of a still stretch are compared with its first at once."""
 
 
-@lru_cache(maxsize=32)
-def _cells(length: int, device: torch.device) -> Tensor:
-    """The matrix that averages `length` pixels into cells. They share no pixel, so their noise is independent."""
-    count = max(1, min(SIDE, length // 2 * 2))
-    members = functional.one_hot(torch.arange(length) * count // length).float()
-    return (members / members.sum(0)).to(device)
-
-
-def thumbnails(images: Tensor) -> Tensor:
-    """At most `SIDE` × `SIDE` means. Adaptive pooling would need sides that divide, on Apple's MPS."""
-    down, across = (_cells(side, images.device) for side in images.shape[2:])
-    return down.T @ (images.float() @ across)
-
-
-def differ(frames: Tensor, earlier: Tensor, tolerance: float) -> list[bool]:
+def differ(frames: Array, earlier: Array, tolerance: float) -> list[bool]:
     """Which thumbnails are news beside their `earlier` ones.
 
     With d their difference and D its means over 2 × 2 cells, white noise gives D the variance
@@ -39,23 +22,29 @@ def differ(frames: Tensor, earlier: Tensor, tolerance: float) -> list[bool]:
     A frame is news if mean d² − 4·margin·n, or mean D² − margin·n, exceeds tolerance² times its variance.
     """
     change = frames - earlier
-    squares, means, coarse = (
-        functional.avg_pool2d(x, 2, ceil_mode=True).flatten(2) for x in (change.square(), change, frames)
-    )
-    fine, broad = squares.mean(1), means.square().mean(1)
+    squares, means, coarse, frame_squares = _halved(np.stack([change**2, change, frames, frames**2]))
+    fine, broad, level = squares.mean(1), (means**2).mean(1), coarse.mean(2, keepdims=True)
     margin = NOISE_MARGIN if fine.shape[1] >= LEAST_CELLS else 0
-    noise = (fine - broad).median(1).values.clamp(min=0) * (margin / 3)
-    variance, scene = (
-        (x - x.mean(2, keepdim=True)).square().mean((1, 2)) for x in (frames.flatten(2), coarse)
-    )
+    noise = np.sort(fine - broad)[:, (fine.shape[1] - 1) // 2].clip(0) * (margin / 3)
+    variance, scene = (np.stack([frame_squares, coarse**2]) - level**2).mean((2, 3))
     fine, broad = fine.mean(1), broad.mean(1)
-    excess = torch.maximum(fine - 4 * noise, broad - noise)
+    excess = np.maximum(fine - 4 * noise, broad - noise)
     return ((excess > tolerance**2 * variance) | (broad > SAME_SCENE * scene)).tolist()
 
 
-def accepted(frames: Tensor, last: Tensor | None, tolerance: float) -> list[int]:
+def _halved(cells: Array) -> Array:
+    """Means over 2 × 2 cells, in one row. A thumbnail's sides are even, or 1."""
+    if cells.shape[-2] > 1:
+        cells = (cells[..., ::2, :] + cells[..., 1::2, :]) / 2
+    if cells.shape[-1] > 1:
+        cells = (cells[..., ::2] + cells[..., 1::2]) / 2
+    return cells.reshape(*cells.shape[:-2], -1)
+
+
+def accepted(frames: Array, last: Array | None, tolerance: float) -> list[int]:
     """The thumbnails that differ from the last one accepted, which is `last` at first."""
-    earlier = torch.cat([frames[:1] if last is None else last[None], frames[:-1]])
+    frames = frames.astype(float)  # a faint scene's variance is the difference of two large numbers
+    earlier = np.concatenate([frames[:1] if last is None else last[None], frames[:-1]])
     after_neighbour = differ(frames, earlier, tolerance)
     after_neighbour[0] |= last is None
     rows: list[int] = []
