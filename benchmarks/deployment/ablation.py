@@ -68,7 +68,7 @@ RULES = {
     "Early alignment": ("", verdict(no_early_candidate), tuning("one:truck", "rare frogs darkness")),
     "Targets by class mix": (
         "",
-        constant("methods.auto.targets.LEAST_EFFECTIVE", 1e9),
+        constant("monitor.reference.LEAST_EFFECTIVE", 1e9),
         tuning("tail speckle", "tail:0.6 blur"),
     ),
     "Holding while the mix changes": (
@@ -78,7 +78,7 @@ RULES = {
     ),
     "Partial strength": (
         "",
-        constant("methods.auto.targets.PARTIAL", 1.0),
+        constant("model.measuring.PARTIAL", 1.0),
         tuning("transformers convnext speckle", "transformers imagenet-vit"),
     ),
     "Shift detection": (

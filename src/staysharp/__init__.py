@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from staysharp.core.factory import calibrate as calibrate
     from staysharp.methods import METHODS as METHODS
     from staysharp.methods import Recipe as Recipe
+    from staysharp.monitor.health import Health as Health
     from staysharp.monitor.reference import Reference as Reference
     from staysharp.process import tune_process as tune_process
     from staysharp.resets import RESETS as RESETS
@@ -21,6 +22,7 @@ __all__ = [
     "METHODS",
     "RESETS",
     "Adapter",
+    "Health",
     "Recipe",
     "Reference",
     "adapt",
@@ -35,6 +37,7 @@ _HOMES = {
     "METHODS": "methods",
     "RESETS": "resets",
     "Adapter": "core.adapter",
+    "Health": "monitor.health",
     "Recipe": "methods",
     "Reference": "monitor.reference",
     "adapt": "core.factory",

@@ -13,7 +13,6 @@ from staysharp.domains.alignment import Statistics
 from staysharp.model import sharing
 from staysharp.model.measuring import measure
 from staysharp.model.network import Inputs, Network
-from staysharp.runtimes.pytorch import predict
 
 [IMAGES] = batches(1, 20)
 close = partial(torch.testing.assert_close, atol=2e-3, rtol=1e-3)

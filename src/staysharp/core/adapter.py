@@ -18,6 +18,7 @@ from staysharp.model.inputs import PIXELS, Inputs, image_keyword
 from staysharp.model.outputs import tensors_in
 from staysharp.model.watch import Watch
 from staysharp.model.weights import LOWER_NORMS
+from staysharp.monitor.health import Health
 from staysharp.parts.batches import shape_advice
 
 
@@ -57,6 +58,19 @@ class Adapter(nn.Module):
         with self._transaction(keep=False):
             return self._step(images, args, kwargs, learn=False)[0]
 
+    def learn(self, images: Any, labels: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Take the class indices of a few normalized images, however long ago they came. See `docs/health.md`.
+
+        They tighten `health`, can make the adapter fall back to the frozen model, and improve `auto`'s answers.
+        """
+        with self._transaction(keep=True):
+            self._engine.teach(Inputs(images, args, kwargs), labels)
+
+    def health(self) -> Health:
+        """Estimates and alerts for about the last 1,000 images."""
+        with self._lock:
+            return self._engine.health()
+
     def reset(self) -> None:
         """Forget everything, as if newly made."""
         with self._lock:
@@ -82,6 +96,8 @@ class Adapter(nn.Module):
     def export(self) -> nn.Module:
         """An independent copy of the model in evaluation mode, with the learned weights and recent statistics."""
         with self._transaction(keep=True), torch.no_grad():
+            if self._engine.monitor.fallen_back:
+                return self._engine.network.export(self._engine.network.weights.source, None)
             model = self._engine.network.export(*self._engine.settled())
             self._engine.recipe.readout.write(self._engine.network, model)
             return model

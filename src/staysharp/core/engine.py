@@ -19,9 +19,11 @@ from staysharp.methods import Recipe
 from staysharp.model.network import Inputs, Network, Pass
 from staysharp.model.norms import Moments
 from staysharp.model.outputs import join_rows, map_tensors, take_rows, with_logits
-from staysharp.parts.batches import as_batch, glance_at, glance_with
+from staysharp.monitor.health import Health
+from staysharp.monitor.monitor import Monitor
+from staysharp.parts.batches import as_batch, as_labels, glance_at, glance_with
 from staysharp.parts.deployment import Ahead, Deployment, Lane, answer, rows_of
-from staysharp.parts.readouts import Prediction, Readout
+from staysharp.parts.readouts import Prediction, Readout, Taught
 from staysharp.parts.screen import Normalization, Screen, Screening
 from staysharp.parts.source import SourceData
 from staysharp.parts.step import Step, Student
@@ -48,18 +50,22 @@ class _Batch:
 class Engine:
     """Runs a recipe on a network. The caller sets the autograd mode and rolls back after errors."""
 
-    def __init__(self, network: Network, recipe: Recipe, screen: Screen, normalization: Normalization | None):
+    def __init__(
+        self,
+        network: Network,
+        recipe: Recipe,
+        screen: Screen,
+        monitor: Monitor,
+        normalization: Normalization | None,
+    ) -> None:
         self.network, self.recipe, self.screen, self.normalization = network, recipe, screen, normalization
-        self.student = Student()
-        self.state = State({"student": self.student, "screen": screen, "recipe": recipe})
+        self.student, self.monitor = Student(), monitor
+        self.state = State({"student": self.student, "screen": screen, "recipe": recipe, "monitor": monitor})
         self._idle = 0
 
     def source(self, name: str, batches: Iterable[Any] | None) -> SourceData:
         def make_step(batch: Inputs) -> Step:
-            inputs = self._met(batch.to(self.network.device))
-            if not all(Screen(None)(inputs.images, glance_at(inputs.images), self.normalization).sound):
-                raise InputError("source_data has an image with NaN, infinite or outlandish values.")
-            return self._step(inputs, learning=True)
+            return self._sound_step(batch.to(self.network.device), "source_data", learning=True)
 
         return SourceData(batches, name, make_step, self.network)
 
@@ -83,25 +89,64 @@ class Engine:
         screening = self.screen(inputs.images, batch.glance, self.normalization)
         output, report = self._guarded(batch, screening, learn)
         self.student.batches += any(screening.sound)
+        if learn:
+            self.monitor.see(batch.glance)
         return output, report
+
+    def teach(self, given: Inputs, labels: Any) -> None:
+        """Score both models on the labels first, so that the test sees answers that owe nothing to them."""
+        if not len(self._met(given)):
+            as_labels(labels, 0, self.network.anatomy.classes)
+            return
+        step = self._sound_step(given, "The labelled batch", learning=False)
+        labels = as_labels(labels, len(step.images), step.classes).to(self.network.device)
+        if not (rows := self.monitor.unknown(step.images, labels)):
+            return
+        step, labels = self._step(step.inputs[torch.tensor(rows)], learning=False), labels[rows]
+        if rows := self.recipe.readout.current(step):
+            inputs = step.inputs[torch.tensor(rows)]
+            answers = self._steady(inputs).probabilities, self.network.run(inputs).probabilities
+            self.monitor.scored(Taught(*(each.nan_to_num() for each in answers), labels[rows]))
+        left_out = self.recipe.readout.teach(step, labels)
+        self.monitor.refitted(self._refitted(), left_out)
+
+    def health(self) -> Health:
+        return self.monitor.health(judges=self.deployment() is not None)
 
     def settled(self) -> tuple[Tensor, Moments | None]:
         return self.student.weights, self.recipe.statistics.settled()
 
     def deployment(self) -> Deployment | None:
-        if not self.recipe.adapts and type(self.recipe.readout) is Readout:
+        if self.monitor.fallen_back or self._is_frozen:
             return Deployment((Lane(self.network.weights.source),))
         return self.recipe.readout.deployment(self.network, self.student.weights)
 
+    @property
+    def _is_frozen(self) -> bool:
+        return not self.recipe.adapts and type(self.recipe.readout) is Readout
+
+    def _refitted(self) -> bool:
+        deployment = self.deployment()
+        return deployment is not None and any(lane.refit for lane in deployment.lanes)
+
+    def _sound_step(self, given: Inputs, what: str, *, learning: bool) -> Step:
+        step = self._step(self._met(given), learning=learning)
+        if not all(Screen(None)(step.images, step.glance, self.normalization).sound):
+            raise InputError(f"{what} has an image with NaN, infinite or outlandish values.")
+        return step
+
     def _glanced(self, inputs: Inputs, answered: Pass | None) -> _Batch:
         """A GPU predicts ahead, so that one wait brings all that the step reads. Only a review wastes that pass."""
+        if answered is None and self.monitor.fallen_back:
+            answered = self.network.run(inputs)
         deployment = None if inputs.images.is_cpu or answered else self.deployment()
         if deployment is None or deployment.mixture:
             return _Batch(inputs, glance_at(inputs.images), answered and Ahead(answered))
         [lane] = deployment.lanes
         result = answer(self.network, inputs, [lane] * len(inputs))
-        glance, [probabilities] = glance_with(inputs.images, result.probabilities)
-        return _Batch(inputs, glance, Ahead(result, lane), [(result.probabilities, probabilities)])
+        read = result.probabilities, result.features
+        glance, arrays = glance_with(inputs.images, *read)
+        return _Batch(inputs, glance, Ahead(result, lane), list(zip(read, arrays, strict=True)))
 
     def _guarded(self, batch: _Batch, screening: Screening, learn: bool) -> tuple[Any, StepReport]:
         before = self.state.snapshot()
@@ -124,18 +169,21 @@ class Engine:
         lone = len(rows) == 1 < sum(sound) and self.recipe.statistics.of_the_batch
         if lone and self.network.norms.layers:  # the repeats beside it must not turn it into a batch of one
             rows = []
-        step = prediction = None
+        step = known = None
+        fallen_back = self.monitor.fallen_back
         if rows:
             step = self._step_on(batch, rows, [at for at, row in enumerate(rows) if samples[row]], learn)
             step, early = self._look_ahead(step) if learn else (step, False)
-            prediction = self._predicted(step)
-            features = prediction.basis.features.detach().mean(0)
+            known = self._predicted(step, fallen_back)
+            features = known.basis.features.detach().mean(0)
             report = replace(report, reset=early, reset_before=early, mean_features=features)
+        prediction = known
         if prediction is None or len(rows) < len(inputs):
             logger.info("Batch %d: not learning from images %s", self.student.batches, report.skipped)
-            prediction = self._with_the_rest(batch, sound, rows, prediction)
-        adapted = self._adapted(batch)
-        if learn and step:
+            prediction = self._with_the_rest(batch, sound, rows, known)
+        adapted = (False,) * len(inputs) if fallen_back else self._adapted(batch)
+        if learn and step and known:
+            self.monitor.answered(step, known, [adapted[row] for row in rows], refitted=self._refitted())
             report = self._learn(step, report)
         basis, scores, probabilities = prediction
         output = with_logits(
@@ -144,10 +192,12 @@ class Engine:
         report = replace(report, adapted=adapted, probabilities=probabilities.to(torch.float32, copy=True))
         return _returned(output, inputs), report
 
-    def _predicted(self, step: Step) -> Prediction:
-        deployment = self.deployment() if step.ahead and not self.recipe.adapts else None
-        result = deployment and step.answered(deployment.lanes)
-        prediction = Prediction.of(result) if result else self.recipe.readout.predict(step)
+    def _predicted(self, step: Step, fallen_back: bool) -> Prediction:
+        """After a fallback the method goes on learning, so that labels can bring it back."""
+        prediction = None if step.ahead and self._is_frozen else self.recipe.readout.predict(step)
+        if prediction is None or fallen_back:
+            assert step.ahead is not None
+            prediction = Prediction.of(step.ahead.result)
         if not np.isfinite(step.on_host(prediction.probabilities)).all():
             raise _OverflowError
         return prediction

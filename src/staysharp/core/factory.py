@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,15 +14,17 @@ from staysharp.core.engine import Engine
 from staysharp.errors import ModelError, OptionError, look_up
 from staysharp.methods import METHODS, Method, Recipe
 from staysharp.model.clone import clone
-from staysharp.model.network import Network
+from staysharp.model.network import Network, needs_pytorch
 from staysharp.model.precision import PRECISIONS
 from staysharp.model.watch import Watch
 from staysharp.monitor.calibration import calibrated
-from staysharp.monitor.reference import Reference
+from staysharp.monitor.monitor import Monitor
+from staysharp.monitor.reference import Reference, as_reference
 from staysharp.parts.base import require_number
 from staysharp.parts.screen import Normalization, Screen
 from staysharp.parts.updates import MakeOptimizer
 from staysharp.resets import RESETS, Policy
+from staysharp.runtimes import RUNTIMES
 
 
 def adapt(
@@ -30,6 +33,7 @@ def adapt(
     *,
     reset: str | Policy | type[Policy] | None = None,
     optimizer: MakeOptimizer | None = None,
+    reference: Reference | str | os.PathLike[str] | None = None,
     source_data: Iterable[Any] | None = None,
     seed: int = 0,
     precision: str = "auto",
@@ -45,6 +49,7 @@ def adapt(
         method: A name in `METHODS`, or your own function that returns a `Recipe`.
         reset: A name in `RESETS`, or a policy. It replaces the method's own.
         optimizer: A function from parameters to an optimizer. It replaces the method's own.
+        reference: What `calibrate` made with this model, or its file. `auto` aligns to it, and `health` uses it.
         source_data: Batches of clean images, or of (images, labels), for the methods that need them. `auto`
             calibrates a reference from them.
         seed: Seeds the adapter's own random draws.
@@ -53,7 +58,7 @@ def adapt(
         normalization: The mean and deviation that the images were normalized with, for methods that augment.
         repeat_tolerance: How little a frame may differ from the last one learned from, noise aside, to count as a
             repeat, which teaches nothing. `None` learns from repeated and blank frames too.
-        **options: The method's own options, such as `lr`, or `auto`'s `reference` and `class_shares`.
+        **options: The method's own options, such as `lr`, or `auto`'s `class_shares`.
 
     Raises:
         OptionError: A name or an option is unknown or out of range, or source data is missing.
@@ -66,15 +71,19 @@ def adapt(
     require_number("seed", seed, -(2**63), whole=True)
     make = look_up("method", method, METHODS) if isinstance(method, str) else method
     name = method if isinstance(method, str) else getattr(method, "__name__", type(method).__name__)
+    look_up("runtime", runtime, RUNTIMES)
+    reference = as_reference(reference)
     with torch.inference_mode(False):
-        recipe = _recipe(name, make, options)
+        recipe = _recipe(name, make, options, reference)
+        if runtime != "torch" and not recipe.compiles:
+            raise needs_pytorch(repr(name), runtime)
         if reset is not None:
             recipe.reset = _policy(reset)
         if optimizer is not None:
             recipe.update.use(optimizer)
         network, watch = Network(clone(model), recipe.trains, precision, runtime), Watch(model)
     screen = Screen(repeat_tolerance if recipe.adapts else None)
-    engine = Engine(network, recipe, screen, _normalization(normalization, network.model))
+    engine = Engine(network, recipe, screen, Monitor(reference), _normalization(normalization, network.model))
     with own_modes(network.device):
         engine.prepare(name, seed, source_data)
     return Adapter(engine, name, watch)
@@ -105,7 +114,7 @@ def calibrate(
         return calibrated(engine.source("calibrate", batches))
 
 
-def _recipe(name: str, make: Method, options: dict[str, Any]) -> Recipe:
+def _recipe(name: str, make: Method, options: dict[str, Any], reference: Reference | None) -> Recipe:
     if not callable(make):
         raise OptionError(f"method must be a name or a function that returns a Recipe, not {make!r}.")
     parameters = inspect.signature(make).parameters
@@ -114,7 +123,7 @@ def _recipe(name: str, make: Method, options: dict[str, Any]) -> Recipe:
             default = look_up(f"option of {name!r}", option, parameters)
             if default.annotation is bool and not isinstance(value, bool):
                 raise OptionError(f"{option} must be true or false, not {value!r}.")
-    recipe = make(**options)
+    recipe = make(**options, **({"reference": reference} if reference and "reference" in parameters else {}))
     if not isinstance(recipe, Recipe):
         raise OptionError(f"The method {name!r} returned a {type(recipe).__name__}, not a Recipe.")
     return copy.deepcopy(recipe)  # parts hold state, so adapters must not share them

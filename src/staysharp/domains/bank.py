@@ -9,7 +9,7 @@ from staysharp.domains import BLOCK, LEAST_BLOCK, Array, Values
 from staysharp.domains.detection import Detector, Jump, sampling_limit
 from staysharp.domains.judge import LABEL_SHIFT, LEAST_GAP, Choice, Evidence, label_shift
 from staysharp.domains.mixture import Mixture, fit
-from staysharp.domains.signatures import SIZE, distance
+from staysharp.domains.signatures import SIZE, distance, log_density
 from staysharp.records import record
 
 HALF_RESTORE = 5.0
@@ -18,6 +18,8 @@ FIRST_LOOK, WINDOW = 8 * BLOCK, 16 * BLOCK
 LONGEST_MEMORY, LONGEST_REVIEW_GAP = 48 * BLOCK, 64 * BLOCK
 MOST_SAMPLED = 4 * BLOCK
 """The budget allows no more of one batch to be learned from."""
+PRESENT_ODDS = 3.0
+"""The logarithm of how much likelier a labelled image is from the present domain than from an earlier one."""
 COMMON_SHARE = 0.5
 """Much of what one domain teaches serves the next, so learning starts this far towards the mean of all."""
 
@@ -67,6 +69,8 @@ class Domain:
     refit: Any = None
     """What those have taught the head, when the correction described `refit_at` images."""
     refit_at: float = 0
+    untaught: int = 0
+    """How many labels have come since."""
 
     @property
     def adapted(self) -> bool:
@@ -156,6 +160,17 @@ class Bank:
             ), jump
         bank = replace(self, detector=detector, window=window, age=self.age + len(values))
         return bank._divided(capacity, lanes) if bank.age >= bank.look_at else bank, jump
+
+    def owners(self, values: Array) -> list[int]:
+        """For signatures from any time, the likeliest place in `playing + remembered`. The present is favoured."""
+        routes = np.array(self.mixture.route(values) if self.mixture else [0] * len(values))
+        spreads = [self.detector.domain, *(domain.spread for domain in self.remembered)]
+        if any(each is None for each in spreads):
+            return routes.tolist()
+        likelihoods = np.stack([log_density(values, each) for each in spreads if each is not None])
+        likelihoods[0] += PRESENT_ODDS
+        earlier = likelihoods.argmax(0)
+        return np.where(earlier, len(self.playing) + earlier - 1, routes).tolist()
 
     def _divided(self, capacity: int, lanes: int) -> "Bank":
         bank = replace(self, look_at=self.age + min(self.age, LONGEST_REVIEW_GAP))

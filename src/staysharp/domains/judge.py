@@ -35,6 +35,15 @@ def softmax(logits: Array) -> Array:
     return exponentials / exponentials.sum(1, keepdims=True)
 
 
+def temperature_for(logits: Array, accuracy: float) -> float:
+    """The T at which mean max softmax(logits / T) = `accuracy`, by bisection of ln T from −12 to 12."""
+    logarithm = 0.0
+    for halvings in range(1, 17):
+        too_sure = softmax(logits / math.exp(logarithm)).max(1).mean() >= accuracy
+        logarithm += (12 if too_sure else -12) / 2**halvings
+    return math.exp(logarithm)
+
+
 def margin(logits: Array) -> Array:
     """Each image's highest logit less its second."""
     top = np.partition(logits, -2, axis=1)

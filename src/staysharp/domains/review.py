@@ -19,11 +19,13 @@ DOUBTFUL_MARGIN = 1.0
 class Trial(Protocol):
     """A sample that has been aligned in full, without what has been learned, so that learning cannot flatter it."""
 
-    images: int
     logits: Array
     gap: float
     passes: float
     """How many forward passes over the sample it has taken so far."""
+
+    @property
+    def images(self) -> int: ...
 
     def correction(self, choice: Choice) -> Values | None: ...
 

@@ -55,6 +55,14 @@ def distance(one: Array, other: Array) -> float:
     return float(difference @ np.linalg.solve(regularized((one[1:] + other[1:]) / 2), difference))
 
 
+def log_density(values: Array, of: Array) -> Array:
+    """Under a Gaussian with this spread, up to a constant."""
+    centred, covariance = values - of[0], regularized(of[1:])
+    return (
+        -((centred * np.linalg.solve(covariance, centred.T).T).sum(1) + np.linalg.slogdet(covariance)[1]) / 2
+    )
+
+
 def regularized(covariance: Array) -> Array:
     return covariance + 1e-4 * np.eye(covariance.shape[-1])
 

@@ -43,6 +43,15 @@ class Recipe(Part):
         """Whether anything but the output differs from the frozen model."""
         return bool(self.objectives) or not self.statistics.stored or self.readout.learns
 
+    @property
+    def compiles(self) -> bool:
+        """Whether a compiled graph can make its predictions."""
+        return (
+            self.trains in ("nothing", "corrections")
+            and self.statistics.stored
+            and not self.readout.edits_layers
+        )
+
     def start(self, network: Network) -> None:
         name = type(network.model).__name__
         if self.adapts and is_quantized(network.model):

@@ -12,6 +12,8 @@ from staysharp.model.corrections import affine
 from staysharp.model.network import Inputs, Network, Pass
 from staysharp.model.norms import batch_normalized
 
+PARTIAL = 0.4
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -27,6 +29,19 @@ class Measurement:
     def early_gap(self) -> float:
         """The variance gap in the first third of the points, which see the domain and little of the classes."""
         return float(self.variance_gaps[: max(1, len(self.variance_gaps) // 3)].mean().nan_to_num())
+
+
+def strengths(network: Network, *, early: bool = False) -> list[float]:
+    """For each point, how much of the way to go. `early` leaves out the second half.
+
+    A network that normalizes each image itself has not been trained to bear a full alignment, except at its
+    first layer, which sees only pixels.
+    """
+    corrections = network.corrections
+    inner = PARTIAL if corrections.own.sizes and not corrections.batch_norms else 1.0
+    each = [inner if index else 1.0 for index in range(len(corrections.paths))]
+    half = max(1, len(each) // 2)
+    return [0.0 if early and index >= half else strength for index, strength in enumerate(each)]
 
 
 def measure(

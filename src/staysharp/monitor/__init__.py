@@ -1,1 +1,1 @@
-"""What is known of a deployment apart from its stream."""
+"""Whether adapting helps: the reference, estimates of accuracy, alerts, and what labels show."""

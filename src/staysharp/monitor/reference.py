@@ -3,7 +3,8 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,17 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from staysharp.atomic import replacing
-from staysharp.errors import StateError
+from staysharp.domains import Array, judge
+from staysharp.domains.alignment import Statistics, mixed
+from staysharp.errors import OptionError, StateError
+from staysharp.monitor.alerts import Baseline
+from staysharp.monitor.estimates import Confidence
 
-FORMAT, VERSION = "staysharp-reference", 1
-_ARRAYS = ("counts", "mean", "variance", "class_means", "class_variances")
+FORMAT, VERSION = "staysharp-reference", 2
+_ARRAYS = ("counts", "mean", "variance", "class_means", "class_variances", "features", "signatures")
+"""Version 1 lacks the last two."""
+LEAST_EFFECTIVE = 24
+"""A reference describes a class mix if it is worth this many images of it: 1 / Σ (π_c² / n_c)."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,6 +37,9 @@ class Reference:
         labelled: Whether the classes were given, rather than predicted by the model.
         counts: The images of each class.
         class_means: Classes × channels, or no rows for a model with too many classes.
+        features: The mean input of the head.
+        signatures: The spread of the images' signatures, and `limit` how far a class mix can move it.
+        confidence: What `health` needs to estimate accuracy. It takes labels.
     """
 
     model: str
@@ -39,10 +50,33 @@ class Reference:
     variance: NDArray[np.float32]
     class_means: NDArray[np.float32]
     class_variances: NDArray[np.float32]
+    features: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))
+    signatures: Array = field(default_factory=lambda: np.empty(0))
+    limit: float | None = None
+    confidence: Confidence | None = None
 
     @property
     def images(self) -> int:
         return int(self.counts.sum())
+
+    @property
+    def baseline(self) -> Baseline | None:
+        return None if self.limit is None else Baseline(self.signatures, self.images, self.limit)
+
+    def shares(self) -> Array:
+        return judge.class_mix(self.counts / self.images, self.images)
+
+    def for_mix(self, shares: Array) -> Statistics | None:
+        """Clean statistics for any class mix, if it has enough images of those classes."""
+        if not len(self.class_means) or (shares**2 / np.maximum(self.counts, 1)).sum() > 1 / LEAST_EFFECTIVE:
+            return None
+        return mixed(Statistics(self.class_means, self.class_variances), shares.astype(np.float32))
+
+    def require_model(self, fingerprint: str, widths: Sequence[int] | None = None) -> None:
+        if self.model != fingerprint or widths not in (None, list(self.points.values())):
+            raise StateError(
+                "The reference was made with another model: the weights differ. Calibrate this one."
+            )
 
     def __repr__(self) -> str:
         return f"Reference(images={self.images}, classes={len(self.counts)}, labelled={self.labelled})"
@@ -56,7 +90,8 @@ class Reference:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it to one safetensors file, atomically. It holds no image."""
         arrays = {name: np.ascontiguousarray(getattr(self, name)) for name in _ARRAYS}
-        facts = json.dumps({"model": self.model, "points": self.points, "labelled": self.labelled})
+        plain = {name: getattr(self, name) for name in ("model", "points", "labelled", "limit")}
+        facts = json.dumps(plain | {"confidence": self.confidence and asdict(self.confidence)})
         header = {
             "format": FORMAT,
             "version": str(VERSION),
@@ -78,17 +113,31 @@ class Reference:
                     raise StateError(f"{path} is not a staysharp reference. Make one with calibrate.")
                 if int(header["version"]) > VERSION:
                     raise StateError(f"{path} has a newer format than this staysharp reads. Upgrade.")
-                arrays = {name: file.get_tensor(name) for name in _ARRAYS}
+                names = _ARRAYS if int(header["version"]) > 1 else _ARRAYS[:-2]
+                arrays = {name: file.get_tensor(name) for name in names}
         except safetensors.SafetensorError as error:
             raise StateError(f"{path} is damaged, or is not a staysharp reference ({error}).") from error
         if _checksum(header.get("facts", ""), arrays) != header.get("sha256"):
             raise StateError(f"{path} is damaged: its contents do not match its checksum.")
-        return cls(**json.loads(header["facts"]), **arrays)
+        facts = json.loads(header["facts"])
+        confidence = facts.pop("confidence", None)
+        return cls(**facts, **arrays, confidence=confidence and Confidence(**confidence))
+
+
+def as_reference(given: Any) -> Reference | None:
+    """From the option `reference`."""
+    if isinstance(given, str | os.PathLike):
+        return Reference.load(given)
+    if not isinstance(given, Reference | None):
+        raise OptionError(
+            f"reference must be what calibrate returned, or its file, not a {type(given).__name__}."
+        )
+    return given
 
 
 def _checksum(facts: str, arrays: dict[str, Any]) -> str:
     digest = hashlib.sha256(facts.encode())
-    for name in _ARRAYS:
+    for name in arrays:
         digest.update(
             f"{name} {arrays[name].dtype} {list(arrays[name].shape)}".encode() + arrays[name].tobytes()
         )

@@ -78,7 +78,7 @@ class BlockAlignment(Readout):
     maps: dict[int, tuple[Tensor, Tensor]] = state({})
     """By block, the latest alignment as a matrix and a shift."""
     usual_entropy: float | None = state()
-    learns = True
+    learns = edits_layers = True
 
     def __post_init__(self) -> None:
         require_number("rate", self.rate, 0, 1)

@@ -29,6 +29,23 @@ def as_batch(images: Any, device: torch.device) -> Tensor:
     return images.clone() if images.is_inference() else images.detach()
 
 
+def as_labels(given: Any, images: int, classes: int) -> Tensor:
+    try:
+        labels = torch.as_tensor(given).detach().cpu()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"Labels must be class indices from 0 to {classes - 1}, not names or gaps."
+        ) from error
+    if labels.numel() != images or (labels.ndim > 1 and len(labels) != images):
+        raise InputError(
+            f"There are {images} images, but labels of shape {tuple(labels.shape)}. Give one index each."
+        )
+    wrong = labels[(labels != labels.long()) | (labels.long() < 0) | (labels.long() >= classes)]
+    if len(wrong):
+        raise InputError(f"The label {wrong[0].item()} is not a class index from 0 to {classes - 1}.")
+    return labels.long().flatten()
+
+
 def shape_advice(images: Tensor) -> str | None:
     """The likely cause, if the model has rejected images of this shape."""
     shape = tuple(images.shape)

@@ -14,7 +14,6 @@ from staysharp.model.network import Inputs, Network, Pass
 from staysharp.model.outputs import take_rows
 from staysharp.parts.batches import glance_at
 from staysharp.parts.refit import Refit
-from staysharp.runtimes import pytorch
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,10 +56,13 @@ class Ahead(NamedTuple):
 def answer(network: Network, inputs: Inputs, rows: Sequence[Lane]) -> Pass:
     """One pass, in which each row gets its own lane. Several need `network.corrects_by_row`."""
     lanes = list(dict.fromkeys(rows))
-    if len(lanes) == 1:
-        result = network.run(inputs, lanes[0].weights)
-    else:
-        result = pytorch.predict(network, inputs, [lane.weights for lane in lanes], [*map(lanes.index, rows)])
+    weights = [lane.weights for lane in lanes]
+    alike = all(each is weights[0] for each in weights)
+    result = (
+        network.run(inputs, weights[0])
+        if alike
+        else network.predict(inputs, weights, [*map(lanes.index, rows)])
+    )
     for lane in lanes:
         if lane.refit is not None:
             own = torch.tensor([row is lane for row in rows], device=result.logits.device)

@@ -1,12 +1,12 @@
 """Readouts that correct the last layer of a frozen model."""
 
-import math
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from staysharp.domains.judge import temperature_for
 from staysharp.errors import ModelError
 from staysharp.model.edits import Head, head_at, linear_head, run_edited, write_head
 from staysharp.model.network import Inputs, Network, Pass
@@ -33,6 +33,7 @@ class Recentring(HeadCorrection):
     offset: Tensor | None = state()
     """Wm."""
     seen: int = state(0)
+    edits_layers = True
 
     def __post_init__(self) -> None:
         require_number("rate", self.rate, 0, 1)
@@ -62,12 +63,8 @@ class Recentring(HeadCorrection):
 
 
 def scale_for(scores: Tensor, confidence: float) -> float:
-    """The factor s at which mean max softmax(s·scores) = `confidence`, by bisection of log s from −12 to 12."""
-    logarithm = 0.0
-    for halvings in range(1, 17):
-        too_sure = (math.exp(logarithm) * scores).softmax(1).amax(1).mean() >= confidence
-        logarithm += (-12 if too_sure else 12) / 2**halvings
-    return math.exp(logarithm)
+    """The factor s at which mean max softmax(s·scores) = `confidence`."""
+    return 1 / temperature_for(scores.cpu().double().numpy(), confidence)
 
 
 @dataclass(eq=False)

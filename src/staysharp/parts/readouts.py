@@ -28,6 +28,14 @@ class Prediction(NamedTuple):
         return cls(result, result.logits, result.probabilities)
 
 
+class Taught(NamedTuple):
+    """Labelled images: the adapted and the frozen model's probabilities, and the labels."""
+
+    adapted: Tensor
+    frozen: Tensor
+    labels: Tensor
+
+
 @dataclass(eq=False)
 class Readout(Part):
     """The student's logits, and the base of all other readouts."""
@@ -35,6 +43,8 @@ class Readout(Part):
     gives_probabilities: ClassVar[bool] = False
     learns: ClassVar[bool] = False
     """Whether it keeps something of the stream."""
+    edits_layers: ClassVar[bool] = False
+    """Whether it reaches into the network, which a compiled graph does not allow."""
 
     def predict(self, step: Step) -> Prediction:
         return Prediction(step.live, step.live.logits.detach(), step.live.probabilities.detach())
@@ -46,6 +56,17 @@ class Readout(Part):
     def deployment(self, network: Network, weights: Tensor) -> Deployment | None:
         """What predicts, if that is one pass with fixed weights, so that it can run apart from the step."""
         return None
+
+    def current(self, step: Step) -> list[int]:
+        """The rows of a labelled batch that are of the present conditions, rather than of earlier ones."""
+        return list(range(len(step.images)))
+
+    def teach(self, step: Step, given: Tensor) -> Taught | None:
+        """Learn from labels. If they have refit the head, give its answer to each with that one left out."""
+        return None
+
+    def waiting_bytes(self) -> int:
+        return 0
 
     def write(self, network: Network, model: nn.Module) -> None:
         """Put what has been learned into an exported model."""

@@ -26,6 +26,8 @@ class SourceData:
     ) -> None:
         self._batches = [batches] if isinstance(batches, Tensor) else batches
         self.given, self.network = batches is not None, network
+        self.reference: Any = None
+        """The reference that a part has made from it, if one has."""
         self._method = method
         self._make_step = make_step
         self._parameters = list(network.parameters.values())[1:]

@@ -17,7 +17,7 @@ from staysharp.apps.run.loop import Answer
 from staysharp.domains import BLOCK
 from staysharp.domains.detection import Detector
 from staysharp.domains.signatures import SIZE
-from staysharp.parts.policies.pixels import signatures_of
+from staysharp.parts.batches import glance_at
 
 MOST_BINS, MOST_SHIFTS, THUMBNAIL, SAMPLE = 400, 60, 112, 8
 Bin = dict[str, float]
@@ -99,7 +99,7 @@ class History:
         domain, previous = (np.array(spread) if spread else None for spread in (self.domain, self.previous))
         pending = np.array(self.waiting).reshape(-1, SIZE)
         detector = Detector(domain, self.length * BLOCK, pending, previous, tuple(self.distances))
-        detector, jump = detector.see(signatures_of(images))
+        detector, jump = detector.see(glance_at(images).signatures)
         self.domain, self.previous = (
             [] if s is None else s.tolist() for s in (detector.domain, detector.previous)
         )

@@ -7,7 +7,6 @@ from functools import partial
 from torch.optim import Adam
 
 from staysharp.domains.budget import RATE
-from staysharp.errors import OptionError
 from staysharp.methods.auto.budget import Budget
 from staysharp.methods.auto.domains import Domains
 from staysharp.methods.auto.learner import Learner
@@ -16,7 +15,7 @@ from staysharp.methods.auto.targets import Targets
 from staysharp.methods.auto.tracker import Tracker
 from staysharp.methods.auto.views import Views
 from staysharp.methods.recipe import Recipe, register
-from staysharp.monitor.reference import Reference
+from staysharp.monitor.reference import Reference, as_reference
 from staysharp.parts.statistics import Statistics
 from staysharp.parts.updates import Update
 
@@ -55,15 +54,9 @@ def auto(
         domains: How many earlier domains to remember.
         lanes: How many interleaved domains may each have their own correction.
     """
-    if isinstance(reference, str | os.PathLike):
-        reference = Reference.load(reference)
-    if not isinstance(reference, Reference | None):
-        raise OptionError(
-            f"reference must be what calibrate returned, or its file, not a {type(reference).__name__}."
-        )
     quick = partial(Adam, lr=0.03, betas=(0.5, 0.99))  # steps are few, so momentum must be short
     bank, update = Domains(domains, lanes), Update(quick, quick, lr)
-    targets, crops, funds = Targets(reference, class_shares), Views(views), Budget(budget)
+    targets, crops, funds = Targets(as_reference(reference), class_shares), Views(views), Budget(budget)
     review = Review(targets, crops, funds, gate)
     learner = Learner(targets, crops, update, funds, alignment, clarity)
     tracker = Tracker(bank, review, learner, prior_correction)

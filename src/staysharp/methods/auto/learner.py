@@ -11,11 +11,12 @@ from staysharp.domains.bank import Domain
 from staysharp.domains.budget import LEARNING_COST, MEASURING_COST
 from staysharp.domains.review import SETTLED_GAP
 from staysharp.domains.updates import STEP
+from staysharp.methods.auto import labels
 from staysharp.methods.auto.basis import Basis
 from staysharp.methods.auto.budget import Budget
 from staysharp.methods.auto.targets import Targets
 from staysharp.methods.auto.views import Views
-from staysharp.model.measuring import Measurement, measure
+from staysharp.model.measuring import Measurement, measure, strengths
 from staysharp.parts import held
 from staysharp.parts.base import Part, require_number
 from staysharp.parts.step import Step
@@ -47,6 +48,8 @@ class Learner(Part):
         """The domain after as many updates as it has images and budget for."""
         while updates.is_due(domain, self.budget.rate):
             domain = self._updated(step, domain)
+            if domain.labels and domain.measured >= 2 * domain.refit_at:  # the features have moved on
+                domain = labels.refitted(step, domain)[0]
         return domain
 
     def _updated(self, step: Step, domain: Domain) -> Domain:
@@ -58,12 +61,14 @@ class Learner(Part):
         inputs = held.recall_latest(domain.sample, step.inputs, domain.unused)[:STEP]
         if len(inputs) < STEP:
             return replace(domain, unused=0)
-        strengths, learned = self.targets.strengths(network, early=not learns), None
+        learned = None
         if learns:
             learned = torch.zeros_like(network.weights.source) if domain.learned is None else domain.learned
             learned = learned.detach().requires_grad_()
         target = target or self.targets.expected(network)
-        measured = measure(network, self.views(step, inputs), target, strengths, learned)
+        measured = measure(
+            network, self.views(step, inputs), target, strengths(network, early=not learns), learned
+        )
         if not measured.correction.isfinite().all():
             return replace(domain, unused=0)
         if learned is not None and shares is not None:

@@ -1,6 +1,8 @@
 """A review's passes, on PyTorch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from torch import Tensor
 
@@ -8,10 +10,11 @@ from staysharp.domains import BLOCK, LEAST_BLOCK, Array, review
 from staysharp.domains.bank import Domain
 from staysharp.domains.budget import MEASURING_COST
 from staysharp.domains.judge import Choice, Verdict
+from staysharp.methods.auto import labels
 from staysharp.methods.auto.budget import Budget
 from staysharp.methods.auto.targets import Targets
 from staysharp.methods.auto.views import Views
-from staysharp.model.measuring import Measurement, measure
+from staysharp.model.measuring import Measurement, measure, strengths
 from staysharp.model.network import Inputs, Network, Pass
 from staysharp.parts import held
 from staysharp.parts.base import Part
@@ -36,16 +39,17 @@ class Review(Part):
         if not review.is_due(domain, self.budget.rate):
             return domain
         inputs = held.recall_latest(domain.sample, step.inputs, min(BLOCK, domain.age))
-        return domain if len(inputs) < LEAST_BLOCK else self.now(step, domain, inputs)
+        if len(inputs) < LEAST_BLOCK:
+            return domain
+        return labels.refitted(step, self.now(step, domain, inputs))[0]
 
     def now(self, step: Step, domain: Domain, inputs: Inputs) -> Domain:
         network, targets = step.network, self.targets
         view, full, passes = self._measured(step, inputs)
-        early = network.corrections.only_at(full.correction, targets.strengths(network, early=True))
-        corrections = {"frozen": None, "early": early, "full": full.correction}
-        trial = _Trial(
-            network, inputs, corrections, len(inputs), _logits(full.result), full.early_gap, passes
-        )
+        early = network.corrections.only_at(full.correction, strengths(network, early=True))
+        corrections: dict[Choice, Tensor | None] = {"frozen": None, "early": early, "full": full.correction}
+        by_labels = partial(labels.overruled, step, domain, corrections=corrections)
+        trial = _Trial(network, inputs, corrections, by_labels, _logits(full.result), full.early_gap, passes)
         if view is inputs:
             trial.known["full"] = trial.logits
         step.signals["divergence"] = trial.gap
@@ -63,7 +67,7 @@ class Review(Part):
         network, targets = step.network, self.targets
 
         def aligned(view: Inputs) -> Measurement:
-            return measure(network, view, targets.expected(network), targets.strengths(network))
+            return measure(network, view, targets.expected(network), strengths(network))
 
         if targets.are_stand_ins(network):
             targets.offer(network, inputs)
@@ -78,12 +82,16 @@ class Review(Part):
 class _Trial:
     network: Network
     inputs: Inputs
-    corrections: dict[str, Tensor | None]
-    images: int
+    corrections: dict[Choice, Tensor | None]
+    by_labels: Callable[[Verdict], Verdict]
     logits: Array
     gap: float
     passes: float
     known: dict[str, Array] = field(default_factory=dict)
+
+    @property
+    def images(self) -> int:
+        return len(self.inputs)
 
     def correction(self, choice: Choice) -> Tensor | None:
         return self.corrections[choice]
@@ -95,7 +103,7 @@ class _Trial:
         return self.known[choice]
 
     def overruled(self, verdict: Verdict) -> Verdict:
-        return verdict
+        return self.by_labels(verdict)
 
 
 def _logits(result: Pass) -> Array:

@@ -10,19 +10,16 @@ import torch
 from torch import Tensor
 
 from staysharp.domains import BLOCK, Array, judge
-from staysharp.domains.alignment import EPSILON, Statistics, mixed
+from staysharp.domains.alignment import EPSILON, Statistics
 from staysharp.domains.review import in_doubt
-from staysharp.errors import ModelError, OptionError, StateError
+from staysharp.errors import ModelError, OptionError
 from staysharp.model.network import Inputs, Network
 from staysharp.monitor.calibration import by_image, calibrated
 from staysharp.monitor.reference import Reference
 from staysharp.parts.base import Part, state
 from staysharp.parts.source import SourceData
 
-LEAST_EFFECTIVE = 24
-"""A reference describes a class mix if it is worth this many images of it: 1 / Σ (π_c² / n_c)."""
 STAND_IN_IMAGES = 8 * BLOCK
-PARTIAL = 0.4
 
 
 @dataclass(eq=False)
@@ -52,16 +49,12 @@ class Targets(Part):
             )
         if self.reference is None:
             return
-        widths = list(self.reference.points.values())
-        if self.reference.model != network.fingerprint or widths != network.corrections.widths:
-            raise StateError(
-                "The reference was made with another model: the weights differ. Calibrate this one."
-            )
+        self.reference.require_model(network.fingerprint, network.corrections.widths)
         self.require_classes(len(self.reference.counts))
 
     def prepare(self, source: SourceData) -> None:
         if self.reference is None and source.given:
-            self.reference = calibrated(source)
+            self.reference = source.reference = calibrated(source)
 
     def are_stored(self, network: Network) -> bool:
         return self.reference is None and network.corrections.batch_norms
@@ -79,12 +72,7 @@ class Targets(Part):
         """The class mix that is expected, if it is known."""
         if self.class_shares is not None:
             return np.array(self.class_shares)
-        reference = self.reference
-        return (
-            None
-            if reference is None
-            else judge.class_mix(reference.counts / reference.images, reference.images)
-        )
+        return None if self.reference is None else self.reference.shares()
 
     def expected(self, network: Network) -> Statistics:
         """Clean statistics for the expected class mix."""
@@ -96,30 +84,13 @@ class Targets(Part):
         return _from_squares(self.stand_in)
 
     def for_mix(self, network: Network, shares: Array) -> Statistics | None:
-        """Clean statistics for any class mix, if the reference has enough images of its classes."""
-        reference = self.reference
-        if reference is None or not len(reference.class_means):
-            return None
-        if (shares**2 / np.maximum(reference.counts, 1)).sum() > 1 / LEAST_EFFECTIVE:
-            return None
-        by_class = Statistics(reference.class_means, reference.class_variances)
-        return _tensors(network, *mixed(by_class, shares.astype(np.float32)))
-
-    def strengths(self, network: Network, *, early: bool = False) -> list[float]:
-        """For each point, how much of the way to go. `early` leaves out the second half.
-
-        A network that normalizes each image itself has not been trained to bear a full alignment, except at its
-        first layer, which sees only pixels.
-        """
-        corrections = network.corrections
-        inner = PARTIAL if corrections.own.sizes and not corrections.batch_norms else 1.0
-        strengths = [inner if index else 1.0 for index in range(len(corrections.paths))]
-        half = max(1, len(strengths) // 2)
-        return [0.0 if early and index >= half else strength for index, strength in enumerate(strengths)]
+        known = self.reference and self.reference.for_mix(shares)
+        return _tensors(network, *known) if known else None
 
     def offer(self, network: Network, inputs: Inputs) -> None:
         """Add a sample to the stand-in if it is of the same domain, or put it in its place if it is clearly easier."""
-        logits, moments = by_image(network, inputs)
+        result, moments = by_image(network, inputs)
+        logits = result.logits
         margins, moments = judge.margin(logits.cpu().numpy()), moments.mean(0).to(network.weights.source)
         images = self.stand_in_images
         if not (moments.isfinite().all() and logits.isfinite().all()):

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from staysharp.domains import BLOCK, Array, judge, updates
+from staysharp.domains import BLOCK, LEAST_BLOCK, Array, judge, updates
 from staysharp.domains.bank import MOST_SAMPLED, Domain
+from staysharp.methods.auto import labels
 from staysharp.methods.auto.domains import Domains
 from staysharp.methods.auto.learner import Learner
 from staysharp.methods.auto.review import Review
@@ -16,7 +17,7 @@ from staysharp.model.network import Inputs, Network, Pass
 from staysharp.model.norms import Moments
 from staysharp.parts import held
 from staysharp.parts.deployment import Deployment, Lane, answer
-from staysharp.parts.readouts import Prediction, Readout
+from staysharp.parts.readouts import Prediction, Readout, Taught
 from staysharp.parts.step import Step
 
 
@@ -84,6 +85,35 @@ class Tracker(Readout):
             return replace(domain, sample=sample, unused=min(domain.unused, wanted))
 
         self._each_domain(step, learned)
+
+    def current(self, step: Step) -> list[int]:
+        bank = self.domains.bank
+        return [row for row, at in enumerate(bank.owners(step.glance.signatures)) if at < len(bank.playing)]
+
+    def teach(self, step: Step, given: Tensor) -> Taught | None:
+        """Give each label to its domain. One that plays is reviewed once its labels have grown by a tenth."""
+        if self.domains.bank.detector.domain is None:  # so that a stream unlike these images is a shift
+            self.domains.bank = self.domains.bank.see(step.glance.signatures, 0, 1)[0]
+        bank, taught = self.domains.bank, None
+        domains, owners = [*bank.playing, *bank.remembered], torch.tensor(bank.owners(step.glance.signatures))
+        for index in owners.unique().tolist():
+            rows = (owners == index).nonzero()[:, 0]
+            domain = domains[index] = labels.with_labels(
+                domains[index], step.inputs[rows], given[rows].tolist()
+            )
+            known = labels.labelled(step, domain)
+            if known and index < len(bank.playing) and 10 * domain.untaught >= len(domain.labels):
+                sample = held.recall_latest((*domain.labelled, *domain.sample), step.inputs, BLOCK)
+                domain = self.review.now(step, domain, sample) if len(sample) >= LEAST_BLOCK else domain
+                domains[index], left_out = labels.refitted(step, replace(domain, work=domains[index].work))
+                if left_out is not None:
+                    taught = Taught(left_out.softmax(1), step.network.run(known[0]).probabilities, known[1])
+        self.domains.bank = replace(bank, remembered=tuple(domains[len(bank.playing) :]))
+        self._play(step, domains[: len(bank.playing)])
+        return taught
+
+    def waiting_bytes(self) -> int:
+        return sum(held.size(domain.sample) for domain in self.domains.bank.playing)
 
     def restored(self, step: Step, share: float) -> None:
         if not step.once("domain changed", bool):  # the reset is that of another policy

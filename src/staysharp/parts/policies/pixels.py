@@ -24,9 +24,3 @@ class Pixels(Policy):
         if jump is not None:
             step.signals.update(shift=jump.distance, shift_threshold=jump.threshold)
         return jump is not None and jump.is_shift
-
-
-def signatures_of(images):  # type: ignore
-    from staysharp.parts.batches import glance_at
-
-    return glance_at(images).signatures

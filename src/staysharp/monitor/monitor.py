@@ -1,0 +1,117 @@
+"""The part that keeps an adapter's logbook, whatever its method."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from staysharp.domains import Array
+from staysharp.domains.glance import Glance
+from staysharp.monitor.fallback import Contest
+from staysharp.monitor.health import Health
+from staysharp.monitor.logbook import REFITTED, Logbook
+from staysharp.monitor.reference import Reference
+from staysharp.parts.base import Part, state
+from staysharp.parts.readouts import Prediction, Taught
+from staysharp.parts.source import SourceData
+from staysharp.parts.step import Step
+
+COMPARED_SHARE, FIRST_COMPARED = 1 / 40, 12.0
+"""The frozen model also sees this share of the adapted samples, and the first few."""
+SIGNED_EVERY = 4
+"""Where the method has no use for signatures, only every so many samples get one."""
+REMEMBERED_LABELS = 4096
+
+
+@dataclass(eq=False)
+class Monitor(Part):
+    reference: Reference | None = None
+    logbook: Logbook = state(Logbook(), on_reset="keep")
+    contest: Contest = state(Contest())
+    owed: float = state(FIRST_COMPARED, on_reset="keep")
+    """How many samples the frozen model has yet to see."""
+    known: tuple[str, ...] = state((), on_reset="keep")
+    """Hashes of the latest labelled images, each with its label."""
+
+    @property
+    def fallen_back(self) -> bool:
+        return self.contest.frozen_answers
+
+    def prepare(self, source: SourceData) -> None:
+        self.reference = self.reference or source.reference
+        if self.reference:
+            self.reference.require_model(source.network.fingerprint)
+
+    def restored(self, step: Step, share: float) -> None:
+        self.logbook = replace(self.logbook, labels=self.logbook.labels[:0])
+
+    def see(self, glance: Glance) -> None:
+        """Every frame, fresh or not."""
+        if glance.thumbnails.size and glance.thumbnails.shape[2:] != (1, 1):
+            self.logbook = replace(self.logbook, camera=self.logbook.camera.see(glance.thumbnails))
+
+    def answered(
+        self, step: Step, prediction: Prediction, adapted: Sequence[bool], *, refitted: bool
+    ) -> None:
+        logits, samples, reference = (
+            _logits(step.on_host(prediction.probabilities)),
+            [*step.samples],
+            self.reference,
+        )
+        features = step.on_host(prediction.basis.features) if reference and reference.confidence else logits
+        book = self.logbook if self.logbook.refitted == refitted else replace(self.logbook, refitted=refitted)
+        signed = (
+            samples if step.glance.known is not None else samples[-book.seen % SIGNED_EVERY :: SIGNED_EVERY]
+        )
+        book = book.answered(logits, features, np.array(adapted), np.array(samples, int), reference)
+        if signed:
+            book = book.glanced(step.glance[signed].signatures, logits[signed])
+        compared = [] if refitted else list(step.compared)
+        candidates = [row for row in samples if adapted[row]]
+        self.owed += COMPARED_SHARE * len(candidates) - sum(len(pair[0]) for pair in compared)
+        self.owed = max(self.owed, -FIRST_COMPARED)
+        if candidates and self.owed >= min(len(candidates), 4):  # a pass over fewer costs nearly as much
+            rows = candidates[-int(self.owed) :]
+            frozen = step.network.run(step.inputs[torch.tensor(rows)])
+            compared.append((logits[rows], _logits(step.on_host(frozen.probabilities))))
+            self.owed -= len(rows)
+        for own, frozen_logits in compared:
+            finite = np.isfinite(frozen_logits).all(1)
+            book = book.compared(own[finite], frozen_logits[finite], reference)
+        self.logbook = book
+
+    def unknown(self, images: Tensor, labels: Tensor) -> list[int]:
+        """The rows that have not been given before, which are known from now on. A label must count only once."""
+        known, rows = dict.fromkeys(self.known), []
+        for row, (image, label) in enumerate(zip(images.float().cpu(), labels.tolist(), strict=True)):
+            key = f"{hashlib.sha256(image.contiguous().numpy().data).hexdigest()[:16]} {label}"
+            rows += [] if key in known else [row]
+            known[key] = None
+        self.known = tuple(known)[-REMEMBERED_LABELS:]
+        return rows
+
+    def scored(self, answers: Taught) -> None:
+        """Take labels, with what both models made of their images before anything was learned from them."""
+        adapted, frozen = (each.argmax(1) == answers.labels for each in answers[:2])
+        self.contest = self.contest.after(int((adapted & ~frozen).sum()), int((frozen & ~adapted).sum()))
+        self._note(answers)
+
+    def refitted(self, refitted: bool, left_out: Taught | None) -> None:
+        """Until more labels come, a new head's answers to its own, each left out in turn, stand for them."""
+        self.logbook = replace(self.logbook, refitted=refitted)
+        if refitted and left_out is not None and not self.logbook.labels[:, REFITTED].any():
+            self._note(left_out)
+
+    def health(self, *, judges: bool) -> Health:
+        return self.logbook.health(self.reference, judges=judges, fallen_back=self.fallen_back)
+
+    def _note(self, answers: Taught) -> None:
+        adapted, frozen, labels = (each.cpu().numpy() for each in answers)
+        self.logbook = self.logbook.labelled(_logits(adapted), _logits(frozen), labels, self.reference)
+
+
+def _logits(probabilities: Array) -> Array:
+    return np.log(np.maximum(probabilities, 1e-37))
