@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # for tests that import ONNX Runtime themselves
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)  # the suite runs one process per core

@@ -12,6 +12,7 @@ import staysharp
 from deployment.models import MODELS
 from deployment.tasks import CACHE, TASKS, arrays
 from staysharp.class_metrics import Confusion, balanced_accuracy
+from staysharp.monitor.reference import VERSION
 
 REFERENCE_IMAGES = 500
 COLUMNS = ["cell", "seed", "precision", "balanced_accuracy", "recalls"]
@@ -32,7 +33,7 @@ def source_batches(name, data):
 
 def reference(name, data):
     """Kept on disk, and refused by `adapt` should the model ever change."""
-    path = CACHE / "references" / f"{name}.reference"
+    path = CACHE / f"references-v{VERSION}" / f"{name}.reference"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         staysharp.calibrate(classifier(name, data).module, source_batches(name, data)).save(path)

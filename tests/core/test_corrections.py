@@ -59,7 +59,7 @@ def test_each_row_gets_what_an_export_of_its_correction_gives(kind):
     with torch.no_grad():
         exported = torch.stack([network.export(correction, None)(IMAGES) for correction in corrections])
     assert torch.equal(exported[0], make(kind)(IMAGES))
-    close(predict(network, Inputs(IMAGES), corrections, routes).logits, exported[routes, range(20)])
+    close(network.predict(Inputs(IMAGES), corrections, routes).logits, exported[routes, range(20)])
     for correction, expected in zip(corrections, exported, strict=True):
         close(network.run(Inputs(IMAGES), correction).logits, expected)
         close(network.run(Inputs(IMAGES[:2]), correction).logits, expected[:2])  # too few to fold

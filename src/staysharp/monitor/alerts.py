@@ -130,7 +130,8 @@ class Rates:
         """For up to three classes whose rate in one of the `SPANS` differs from that before it.
 
         It must differ by a factor of 1.25, and the likelihood ratio G must exceed 2·ln(2500·C). G is divided by
-        (1 + ρ)/(1 − ρ), where ρ is the correlation of consecutive answers before the span, as in video.
+        (1 + ρ)/(1 − ρ), where ρ is the correlation of consecutive answers, as in video. Within the span it counts
+        up to 0.9, since a class that takes over is one long run.
         """
         found: dict[int, tuple[float, float, float]] = {}
         for span in (span for span in SPANS if len(self.latest) >= span + 4 * BLOCK):
@@ -138,7 +139,9 @@ class Rates:
             now, before = counts / span, usual / usual.sum()
             pooled = (counts + usual) / (span + usual.sum())
             evidence = 2 * (span * _divergence(now, pooled) + usual.sum() * _divergence(before, pooled))
-            evidence /= _dispersion(self.latest[:-span], classes)
+            within = _correlation(self.latest[-span:], classes).clip(0, 0.9)
+            correlation = np.maximum(_correlation(self.latest[:-span], classes), within).clip(0, 0.999)
+            evidence *= (1 - correlation) / (1 + correlation)
             large = np.maximum(now, before) > LEAST_RATIO * np.minimum(now, before)
             for index in np.flatnonzero(large & (evidence > 2 * math.log(RARITY * classes))).tolist():
                 found[index] = max(found.get(index, (0, 0, 0)), (evidence[index], now[index], before[index]))
@@ -194,7 +197,7 @@ def _divergence(p: Array, q: Array) -> Array:
     return p * np.log(p / q) + (1 - p) * np.log((1 - p) / (1 - q))
 
 
-def _dispersion(answers: Array, classes: int) -> Array:
+def _correlation(answers: Array, classes: int) -> Array:
     counts = np.bincount(answers, minlength=classes)
     repeated, shares = (
         np.bincount(answers[1:][answers[1:] == answers[:-1]], minlength=classes),
@@ -202,5 +205,4 @@ def _dispersion(answers: Array, classes: int) -> Array:
     )
     overall = (repeated.sum() / (len(answers) - 1) - shares @ shares) / max(1 - shares @ shares, 1e-9)
     own = (repeated / (counts + 1) - shares) / np.maximum(1 - shares, 1e-9)
-    correlation = np.maximum(own, overall).clip(0, 0.999)
-    return (1 + correlation) / (1 - correlation)
+    return np.maximum(own, overall)

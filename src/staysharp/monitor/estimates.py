@@ -9,7 +9,9 @@ from staysharp.domains import Array, judge
 from staysharp.monitor.health import Estimate
 
 OFFSET, MARGIN_WEIGHT, SPREAD_WEIGHT = 0.45, 1.25, 1.6
-ACCURACY_ERROR, GAIN_ERROR = 0.24, 0.12
+OFFSETS = (-1.1, 0.7)
+"""The range over which that rule was fitted. Beyond it, the excess adds to the error instead."""
+ACCURACY_ERROR, GAIN_ERROR = 0.22, 0.12
 """Scales of Student's t with 3 degrees of freedom: for the logit of accuracy, and the gain per changed answer."""
 FROZEN_WEIGHT = 0.2
 Z = 1.645
@@ -67,7 +69,9 @@ def accuracy(
     levels = sigmoid(logit(typical) + deltas).mean(1)
     log_prior, values = np.zeros(len(levels)), np.log(levels / (1 - levels))
     if offset is not None:
-        log_prior = _student((values - logit(confidences.mean()) - offset) / ACCURACY_ERROR)
+        fitted = float(np.clip(offset, *OFFSETS))
+        error = ACCURACY_ERROR + abs(offset - fitted) / 2
+        log_prior = _student((values - logit(confidences.mean()) - fitted) / error)
     log_prior += np.log(np.gradient(levels if offset is None else values))
     odds = (logit(labelled) + deltas) * np.where(right, 1, -1)
     value, low, high = _quantiles(levels, log_prior - np.logaddexp(0, -odds).sum(1))

@@ -96,6 +96,15 @@ class Logbook:
         accuracy, (changed, gain) = self._accuracy(labels, reference), self._gain(labels, reference)
         if fallen_back:
             changed, gain = 0.0, Estimate(0, 0, 0)
+        found = self._alerts(reference, gain, judges=judges, fallen_back=fallen_back)
+        if (
+            accuracy is not None
+            and len(labels) < LEAST_LABELS
+            and any(each.kind == "collapsed" for each in found)
+        ):
+            accuracy = Estimate(
+                accuracy, min(accuracy.low, 1 / self.classes), accuracy.high
+            )  # confidence is void
         rates = np.bincount(images[:, ANSWER].astype(int), minlength=self.classes) / max(1, len(images))
         return Health(
             images=len(images),
@@ -107,11 +116,11 @@ class Logbook:
             class_rates=tuple(rates.tolist()),
             labels=len(labels),
             fallen_back=fallen_back,
-            alerts=tuple(self._alerts(reference, gain, judges=judges, fallen_back=fallen_back)),
+            alerts=tuple(found),
         )
 
     def _comparison(self, adapted: Array, frozen: Array, reference: Reference | None) -> Array:
-        offset = self._offset(reference) or 0
+        offset = float(np.clip(self._offset(reference) or 0, *estimates.OFFSETS))
         beliefs = estimates.beliefs(adapted, frozen, _temperature(reference) * math.exp(-offset / 2))
         rows = np.zeros((len(adapted), 7), np.float32)
         rows[:, ANSWER], rows[:, FROZEN_ANSWER] = adapted.argmax(1), frozen.argmax(1)

@@ -56,8 +56,8 @@ def overruled(
 def refitted(step: Step, domain: Domain) -> tuple[Domain, Tensor | None]:
     """The domain with a refit head if that leads, and its logits for the labelled images, each left out in turn.
 
-    Wrong labels look like mistakes of the model. So the lead must be `CLEAR` where the input is not shifted or the
-    model agrees with 80% of the labels, and falls to 0 where it agrees with 60%.
+    Wrong labels look like mistakes of the model, so the lead must be `CLEAR` where the input is not shifted. Where it
+    is, and the model agrees with a share a of the labels, that is times (a − 0.68)/0.15, from −0.6 to 1.
     """
     if (known := labelled(step, domain)) is None:
         return domain, None
