@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from staysharp.cli import audit, bench, calibrate, corrupt, demo, report, run, serve
+from staysharp.cli import audit, bench, calibrate, corrupt, demo, export, report, run, serve
 from staysharp.errors import StaysharpError
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (demo, calibrate, run, audit, serve, corrupt, bench, report):
+for module in (demo, calibrate, run, export, audit, serve, corrupt, bench, report):
     app.command(module.__name__.rpartition(".")[2])(module.command)
 
 
