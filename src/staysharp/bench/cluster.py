@@ -1,17 +1,15 @@
-"""Runs attempts on Ray. Nothing else imports Ray, and this only when a pool is opened."""
+"""Runs attempts on Ray."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 import torch
 
 import staysharp
 from staysharp.bench.schedule import Attempt, Outcome
-from staysharp.errors import OptionError, import_extra
+from staysharp.cluster import joined_ray
 
 RETRIES = 3  # after a lost worker
 
@@ -48,23 +46,6 @@ def _work(attempt: Attempt, threads: int) -> Outcome:
 @contextmanager
 def ray_pool(workers: int | None, address: str | None, cpus: int | None, gpus: float) -> Iterator[RayPool]:
     """Join the cluster at `address`, or else start a local Ray with room for `workers` jobs."""
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    if address is None:
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system: use the loopback address
-    ray = import_extra("ray", "ray")
-    try:
-        if address is None:
-            assert workers is not None
-            cpus = cpus or max(1, torch.get_num_threads() // workers)
-            # Even with the dashboard and usage statistics off, Ray starts the dashboard's process, which
-            # asks cloud metadata services where it is running. It has no setting to leave that out.
-            with mock.patch("ray._private.node.Node.start_api_server"):
-                ray.init("local", num_cpus=workers * cpus, include_dashboard=False, logging_level="error")
-        else:
-            try:
-                ray.init(address, logging_level="error")
-            except (ConnectionError, ValueError) as error:
-                raise OptionError(f"Cannot join a Ray cluster at {address}: {error}") from error
-        yield RayPool(ray, cpus or 1, gpus)
-    finally:
-        ray.shutdown()
+    cpus = cpus or (max(1, torch.get_num_threads() // workers) if workers else 1)
+    with joined_ray(address, (workers or 1) * cpus) as ray:
+        yield RayPool(ray, cpus, gpus)

@@ -1,0 +1,1 @@
+"""`staysharp serve`: one model for many streams, over HTTP."""

@@ -1,0 +1,105 @@
+"""The streams of a worker: which are in memory, and when they are loaded, saved and evicted."""
+
+import asyncio
+import logging
+import time
+from weakref import WeakValueDictionary
+
+from staysharp.apps.serve.learner import Learner
+from staysharp.apps.serve.settings import RefusalError, Settings
+from staysharp.apps.serve.states import StateFolder
+from staysharp.apps.serve.stream import Stream
+from staysharp.apps.serve.threads import Threads
+from staysharp.core.fleet import Fleet
+from staysharp.errors import StateError
+
+logger = logging.getLogger("staysharp")
+MOST_SAVED = 10_000
+
+
+class Roster:
+    def __init__(self, fleet: Fleet, learner: Learner, settings: Settings, worker: int) -> None:
+        self.streams: dict[str, Stream] = {}
+        self._fleet, self._learner, self._settings = fleet, learner, settings
+        self._folder = StateFolder(settings.state_dir) if settings.state_dir else None
+        self._claim = self._folder and self._folder.join(worker)
+        self._loader, self._saver = Threads("load"), Threads("save")
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def turn(self, name: str) -> asyncio.Lock:
+        """Hold it to `find` the stream, which is not evicted meanwhile."""
+        return self._turns.setdefault(name, asyncio.Lock())
+
+    async def find(self, name: str, *, create: bool = False) -> Stream:
+        if name not in self.streams:
+            self._require_room(create)
+            stream = await self._loader.run(self._loaded, name, create)
+            self._require_room(True)
+            self.streams[name] = stream
+        return self.streams[name]
+
+    async def keep(self) -> None:
+        """Save what has changed, and evict what is idle."""
+        settings, saved = self._settings, time.monotonic()
+        while self._folder:
+            await asyncio.sleep(min(1, settings.save_every, settings.idle_after))
+            if due := time.monotonic() - saved >= settings.save_every:
+                saved = time.monotonic()
+            for stream in list(self.streams.values()):
+                if due or (self._is_idle(stream) and not stream.state_error):
+                    await self._save(stream)
+                if self._is_idle(stream) and not (stream.unsaved and stream.saves):
+                    self._learner.forget(self.streams.pop(stream.name))
+
+    async def close(self) -> list[str]:
+        """The stream that is still learning comes last, as its save must wait."""
+        streams = sorted(self.streams.values(), key=lambda stream: stream is self._learner.busy_with)
+        for stream in streams:
+            await self._save(stream)
+        self._loader.shutdown()
+        self._saver.shutdown()
+        if self._claim:
+            self._claim.release()
+        return [each.state_error for each in streams if each.state_error and each.saves]
+
+    def _require_room(self, wanted: bool) -> None:
+        if wanted and len(self.streams) >= self._settings.max_streams:
+            raise RefusalError(503, f"The limit is {self._settings.max_streams} streams (--max-streams).")
+
+    def _is_idle(self, stream: Stream) -> bool:
+        in_use = self.turn(stream.name).locked() or stream.labelling.locked()
+        learning = stream.waiting or stream is self._learner.busy_with
+        return not (in_use or learning) and time.monotonic() - stream.used >= self._settings.idle_after
+
+    def _loaded(self, name: str, create: bool) -> Stream:
+        path = self._folder and self._folder.file(name)
+        if not (path and path.exists()):
+            if not create:
+                raise RefusalError(404, f"There is no stream called {name}.")
+            if self._folder and self._folder.count() >= MOST_SAVED:
+                raise RefusalError(503, f"The limit is {MOST_SAVED} saved streams. Delete some states.")
+            return Stream(name, self._fleet.new_member())
+        member = self._fleet.new_member()
+        try:
+            if member.load(path):
+                raise StateError(f"{path} holds another program's data as well.")
+        except Exception as error:  # whatever the file holds, it is not ours to replace
+            message = f"{error} It is left as it is, and this stream's state is not saved."
+            logger.warning("Stream %s: %s", name, message)
+            return Stream(name, self._fleet.new_member(), message, saves=False)
+        return Stream(name, member)
+
+    async def _save(self, stream: Stream) -> None:
+        if not (self._folder and stream.unsaved and stream.saves):
+            return
+        stream.unsaved, failed = False, True
+        try:
+            await self._saver.run(stream.member.save, self._folder.file(stream.name))
+            stream.state_error, failed = None, False
+        except (OSError, StateError) as error:
+            message = f"The state of {stream.name} cannot be saved: {getattr(error, 'strerror', error)}."
+            if message != stream.state_error:
+                logger.warning(message)
+            stream.state_error = message
+        finally:
+            stream.unsaved |= failed

@@ -1,0 +1,152 @@
+"""One model and the streams that it owns, in the server's process or in a Ray actor."""
+
+import asyncio
+import logging
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from staysharp.apps.serve.frames import as_json, decoded
+from staysharp.apps.serve.learner import Learner
+from staysharp.apps.serve.roster import Roster
+from staysharp.apps.serve.settings import RefusalError, Settings
+from staysharp.apps.serve.stream import Answered, Stream
+from staysharp.apps.serve.threads import Threads
+from staysharp.core.fleet import Answer, Fleet
+from staysharp.model.outputs import tensors_in
+
+Json = dict[str, Any]
+OVERHEAD = 4000
+"""Bytes of a kept frame beside its numbers."""
+
+
+class Worker:
+    """All its bookkeeping is on the event loop, and all that takes time is in threads.
+
+    A stream has one frame in service at a time, which keeps its order and gives it one row of a batch however
+    much it sends. A batch is whatever has arrived while the last one ran.
+    """
+
+    def __init__(self, settings: Settings, index: int = 0, threads: int | None = None) -> None:
+        threads = threads or torch.get_num_threads()
+        self._settings, self._classifier = settings, settings.classifier()
+        self._fleet = Fleet(settings.adapter(self._classifier))
+        self._learner = Learner(self._as_batch, max(1, threads // 4))
+        self._roster = Roster(self._fleet, self._learner, settings, index)
+        self._predictor, self._reporter = Threads("predict", width=threads), Threads("report")
+        self._decoders = Threads("decode", 2 + threads // 2)
+        self._queue: asyncio.Queue[tuple[Stream, Tensor, asyncio.Future[Answer]]] = asyncio.Queue()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        """Examine and compile the model, so that the first frame need not wait for that."""
+        blank = torch.zeros(3, *self._classifier.preprocessing.size, dtype=torch.uint8)
+        member = self._fleet.new_member()
+        # The predictor comes first, since a runtime's threads inherit the priority of the one that starts them.
+        [answer] = await self._predictor.run(lambda: self._fleet.predict([member], self._as_batch([blank])))
+        if self._settings.runtime != "torch":  # PyTorch's idle threads would spin against the runtime's
+            await self._predictor.run(torch.set_num_threads, 1)
+        await self._learner.thread.run(lambda: self._fleet.prepare_learning(self._as_batch([blank])))
+        kept = tensors_in([blank, answer.result.output, answer.result.logits, answer.result.features])
+        self._learner.frame_bytes = OVERHEAD + sum(each.nbytes for each in kept)
+        self._most_recent = self._settings.recent_bytes // (OVERHEAD + blank.nbytes)
+        self._tasks = [*map(asyncio.create_task, (self._answer(), self._learner.run(), self._roster.keep()))]
+
+    async def predict(self, name: str, upload: bytes) -> Json:
+        settings, classifier = self._settings, self._classifier
+        async with self._roster.turn(name):
+            pixels = await self._decoders.run(decoded, upload, classifier.preprocessing, settings)
+            stream = await self._roster.find(name, create=True)
+            answered: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+            self._queue.put_nowait((stream, pixels, answered))
+            answer = await answered
+            stream.frames, stream.used = stream.frames + 1, time.monotonic()
+            fields = as_json(answer, classifier.class_names, settings.top_k)
+            self._learner.offer(stream, Answered(pixels, answer, stream.used))
+            return {"id": self._remembered(stream, pixels)} | fields
+
+    async def labels(self, name: str, labels: Mapping[str, int | str]) -> Json:
+        """It answers once they are learned. Each id takes one label."""
+        indices = {key: self._class_index(label) for key, label in labels.items()}
+        async with self._roster.turn(name):
+            stream = await self._roster.find(name)
+        known = {key: stream.recent.pop(key) for key in indices if key in stream.recent}
+        if known:
+            await self._learner.teach(stream, list(known.values()), [indices[key] for key in known])
+        return {"learned": len(known), "unknown": [key for key in indices if key not in known]}
+
+    async def health(self, name: str) -> Json:
+        async with self._roster.turn(name):
+            stream = await self._roster.find(name)
+        return await self._reporter.run(_described, stream)
+
+    async def overview(self) -> list[Json]:
+        """The health of the streams in memory, without their class rates."""
+        return [
+            await self._reporter.run(_described, stream) | {"class_rates": None}
+            for stream in list(self._roster.streams.values())
+        ]
+
+    async def close(self) -> list[str]:
+        """Save every state. Return the reasons why any could not be."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        failures = await self._roster.close()
+        for threads in (self._decoders, self._predictor, self._reporter, self._learner.thread):
+            threads.shutdown(cancel_futures=True)
+        return failures
+
+    async def _answer(self) -> None:
+        while True:
+            batch = [await self._queue.get()]
+            while len(batch) < self._settings.batch_size and not self._queue.empty():
+                batch.append(self._queue.get_nowait())
+            streams, pixels, futures = zip(*batch, strict=True)
+            try:
+                answers = await self._predictor.run(self._predicted, streams, pixels)
+            except Exception as error:
+                logging.getLogger("staysharp").exception("The model failed on a batch.")
+                for future in (future for future in futures if not future.done()):
+                    future.set_exception(RefusalError(500, f"The model failed: {error}"))
+                continue
+            for future, answer in zip(futures, answers, strict=True):
+                if not future.done():
+                    future.set_result(answer)
+
+    def _predicted(self, streams: Sequence[Stream], pixels: Sequence[Tensor]) -> list[Answer]:
+        return self._fleet.predict([stream.member for stream in streams], self._as_batch(pixels))
+
+    def _as_batch(self, pixels: Sequence[Tensor]) -> Tensor:
+        return self._classifier.preprocessing.normalize(torch.stack(list(pixels)).to(self._settings.device))
+
+    def _remembered(self, stream: Stream, pixels: Tensor) -> str:
+        """Keep a frame under a new id, at the cost of the stream that has the most."""
+        key = uuid.uuid4().hex
+        stream.recent[key] = pixels
+        kept = [each.recent for each in self._roster.streams.values()]
+        if sum(map(len, kept)) > self._most_recent:
+            fullest = max(kept, key=len)
+            del fullest[next(iter(fullest))]
+        return key
+
+    def _class_index(self, label: int | str) -> int:
+        names, count = self._classifier.class_names or [], self._classifier.class_count
+        if isinstance(label, str) and names.count(label) == 1:
+            return names.index(label)
+        if isinstance(label, int) and 0 <= label < count:
+            return label
+        raise RefusalError(
+            400,
+            f"The label {label!r:.80} is neither an index from 0 to {count - 1} nor the name of one class.",
+        )
+
+
+def _described(stream: Stream) -> Json:
+    counts = {"frames": stream.frames, "observed": stream.observed}
+    own = {"idle_seconds": round(time.monotonic() - stream.used, 1), "state_error": stream.state_error}
+    return {"name": stream.name} | counts | own | stream.member.health().as_dict()
