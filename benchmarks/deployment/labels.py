@@ -26,21 +26,23 @@ def score(adapter, images, labels):
     return balanced_accuracy(confusion.classes().values())
 
 
-def added(cell, data, with_reference, seed):
-    model, generator = classifier(cell.model, data), torch.Generator().manual_seed(seed)
+def added(cell, data, with_reference, draws):
+    model, generator = classifier(cell.model, data), torch.Generator().manual_seed(0)
     images, labels = (each[: FIRST + SCORED] for each in cell.frames(data, model, 0))
     images, known = (
         model.preprocessing.normalize(images),
         reference(cell.model, data) if with_reference else None,
     )
-    adapter = staysharp.adapt(model.module, reference=known)
+    adapter, scores = staysharp.adapt(model.module, reference=known), []
     score(adapter, images[:FIRST], labels[:FIRST])
-    taught, rows = copy.deepcopy(adapter), torch.randperm(FIRST, generator=generator)[:LABELS]
-    given, classes = labels[rows], adapter.last_step.probabilities.shape[1]
-    if cell.family == "clean":
-        given[:5] = (given[:5] + torch.randint(1, classes, (5,), generator=generator)) % classes
-    taught.learn(images[rows], given)
-    return score(taught, images[FIRST:], labels[FIRST:]) - score(adapter, images[FIRST:], labels[FIRST:])
+    for _ in range(draws):
+        taught, rows = copy.deepcopy(adapter), torch.randperm(FIRST, generator=generator)[:LABELS]
+        given, classes = labels[rows], adapter.last_step.probabilities.shape[1]
+        if cell.family == "clean":
+            given[:5] = (given[:5] + torch.randint(1, classes, (5,), generator=generator)) % classes
+        taught.learn(images[rows], given)
+        scores.append(score(taught, images[FIRST:], labels[FIRST:]))
+    return np.mean(scores) - score(adapter, images[FIRST:], labels[FIRST:])
 
 
 def main():
@@ -48,7 +50,7 @@ def main():
     parser.add_argument("--half", choices=HALVES, default="tune")
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--families", nargs="+", default=["natural", "clean"])
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--draws", type=int, default=1, help="how many sets of labels to average over")
     arguments = parser.parse_args()
     staysharp.tune_process()
     for family in arguments.families:
@@ -56,7 +58,7 @@ def main():
         for cell in (
             cell for cell in HALVES[arguments.half] if cell.family == family and cell.batch_size > 1
         ):
-            gains.append([added(cell, arguments.data, known, arguments.seed) for known in (False, True)])
+            gains.append([added(cell, arguments.data, known, arguments.draws) for known in (False, True)])
             print(*(f"{gain:+6.1f}" for gain in gains[-1]), f" {cell.name}", flush=True)
         for name, figures in [("mean", np.mean(gains, 0)), ("worst", np.min(gains, 0))]:
             print(*(f"{gain:+6.1f}" for gain in figures), f" {family}: {name}")

@@ -10,7 +10,7 @@ import torch
 from nets import Deep, Net, adapt, batches, fixed_model, make, run, same_state, two_kinds
 from torch import nn
 
-from staysharp.core import storage
+from staysharp.core import migrations, storage
 from staysharp.errors import StateError
 
 
@@ -154,10 +154,12 @@ def test_more_stored_files_predict_as_they_did(name, method, model, options):
     assert run(adapter, two_kinds(3, seed=2)).isfinite().all()
 
 
-def test_every_stored_field_of_auto_is_still_declared():
+@pytest.mark.parametrize("name", ["v4-lanes.safetensors"])
+def test_every_stored_field_of_auto_is_still_declared(name):
     """The names of fields are the file's schema. To rename one, add a version and a migration."""
-    stored = storage.read(STORED / "v4-lanes.safetensors")["now"]
-    assert stored.keys() <= adapt("auto", fixed_model(Deep))._engine.state.snapshot().keys()
+    content, engine = storage.read(STORED / name), adapt("auto", fixed_model(Deep))._engine
+    migrations.upgrade(content, engine.network)
+    assert content["now"].keys() <= engine.state.snapshot().keys()
 
 
 def test_a_stored_file_of_a_divided_stream_goes_on_in_its_lanes():

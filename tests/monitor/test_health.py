@@ -159,11 +159,11 @@ def test_wrong_labels_on_clean_input_change_nothing(digits):
 def test_labels_settle_a_skew_that_was_taken_for_a_collapse(digits):
     model, _, images, labels = digits
     adapter, threes = staysharp.adapt(model, gate=False), images[labels == 3]
-    assert right(adapter(threes), 3) < 0.5
-    adapter.learn(threes[:7], [3] * 7)
-    assert right(adapter.predict(threes), 3) < 0.5
-    adapter.learn(threes[7:20], [3] * 13)
-    assert right(adapter(threes), 3) > 0.9
+    assert right(adapter(threes), 3) < 0.9
+    adapter.learn(threes[:40], [3] * 40)
+    assert right(adapter(threes[40:]), 3) > 0.95
+    assert not any(adapter.last_step.adapted)
+    assert not adapter.health().fallen_back
 
 
 def test_late_labels_go_to_the_domain_that_they_came_from(digits):

@@ -13,7 +13,7 @@ from staysharp.monitor.health import Alert, Estimate, Health
 from staysharp.monitor.reference import Reference
 from staysharp.records import record
 
-WINDOW, MOST_PAIRS, LEAST_PAIRS = 16 * BLOCK, 4 * BLOCK, 32
+WINDOW, MOST_PAIRS = 16 * BLOCK, 4 * BLOCK
 LEAST_LABELS, LABEL_LIFE = 10, 10 * WINDOW
 PLAIN_TEMPERATURE = 2.0
 LOSS = 0.8
@@ -35,6 +35,7 @@ class Logbook:
 
     classes: int = 0
     seen: int = 0
+    reset_at: int = 0
     refitted: bool = False
     """Whether a head that labels have taught answers now. The reference cannot tell how well."""
     images: Array = field(default_factory=_table)
@@ -122,7 +123,7 @@ class Logbook:
     def _comparison(self, adapted: Array, frozen: Array, reference: Reference | None) -> Array:
         offset = float(np.clip(self._offset(reference) or 0, *estimates.OFFSETS))
         beliefs = estimates.beliefs(adapted, frozen, _temperature(reference) * math.exp(-offset / 2))
-        rows = np.zeros((len(adapted), 7), np.float32)
+        rows = np.zeros((len(adapted), 7))  # in single precision, `seen` would round within days
         rows[:, ANSWER], rows[:, FROZEN_ANSWER] = adapted.argmax(1), frozen.argmax(1)
         rows[:, CONFIDENCE] = judge.softmax(adapted / _temperature(reference)).max(1)
         rows[:, REFITTED], rows[:, EXPECTED_GAIN], rows[:, TIME] = self.refitted, beliefs @ [1, -1], self.seen
@@ -149,7 +150,8 @@ class Logbook:
     def _gain(self, labels: Array, reference: Reference | None) -> tuple[float | None, Estimate | None]:
         """The share of changed answers, and what they gain."""
         images, pairs = self._current(self.images), self._current(self.pairs)
-        pairs = pairs[-max(LEAST_PAIRS, int((pairs[:, TIME] > self.seen - WINDOW).sum())) :]
+        since = min(self.seen - WINDOW, max(self.reset_at, self.seen - 4 * WINDOW))  # pairs are few
+        pairs = pairs[pairs[:, TIME] >= since]
         adapted = float(images[:, ADAPTED].mean()) if len(images) >= LEAST_BLOCK else 1.0
         if not adapted:
             return 0.0, Estimate(0, 0, 0)
@@ -187,7 +189,7 @@ class Logbook:
             found = [alerts.SHIFTED, *(found or [alerts.NOT_HELPING] * bool((idle and harmed) or losing))]
         usual = self.rates.usual(WINDOW, self.classes)
         usual = reference.counts if reference and usual.sum() < BASELINE else usual
-        shares = usual / usual.sum() if shifted and usual.sum() >= LEAST_PAIRS else None
+        shares = usual / usual.sum() if shifted and usual.sum() >= BLOCK / 2 else None
         pairs = self.pairs[:, [ANSWER, FROZEN_ANSWER]] if adapting else self.pairs[:0]
         return [
             *found,

@@ -46,7 +46,7 @@ class Monitor(Part):
             self.reference.require_model(source.network.fingerprint)
 
     def restored(self, step: Step, share: float) -> None:
-        self.logbook = replace(self.logbook, labels=self.logbook.labels[:0])
+        self.logbook = replace(self.logbook, labels=self.logbook.labels[:0], reset_at=self.logbook.seen)
 
     def see(self, glance: Glance) -> None:
         """Every frame, fresh or not."""

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 from numpy.typing import NDArray
 
 from staysharp.atomic import replacing
@@ -89,6 +87,8 @@ class Reference:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it to one safetensors file, atomically. It holds no image."""
+        import safetensors.numpy  # here, since an exported folder runs without it
+
         arrays = {name: np.ascontiguousarray(getattr(self, name)) for name in _ARRAYS}
         plain = {name: getattr(self, name) for name in ("model", "points", "labelled", "limit")}
         facts = json.dumps(plain | {"confidence": self.confidence and asdict(self.confidence)})
@@ -104,6 +104,8 @@ class Reference:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Reference":
         """Raises `StateError` for a file that is missing, damaged, no reference, or of a newer format."""
+        import safetensors
+
         if not Path(path).is_file():
             raise StateError(f"There is no reference {path}. Make one with calibrate.")
         try:

@@ -21,7 +21,8 @@ class Refit:
     coefficients: Tensor
     temperature: float
     covered: Tensor
-    """The classes that occur among the labels or the answers to them. An answer outside those stays."""
+    """The classes with 3 labels, or a fifth of the answers to the labelled images. Any other answer stays, since a
+    rare class would be learned away."""
 
     def __call__(self, logits: Tensor, features: Tensor) -> Tensor:
         prior = (logits / self.temperature).softmax(1)
@@ -31,17 +32,19 @@ class Refit:
 
 
 def fit(logits: Tensor, features: Tensor, labels: Tensor) -> tuple[Refit, Tensor]:
-    """The refit, and its logits for each image had its label been left out.
-
-    Each class counts equally, so that a rare one is not learned away.
-    """
+    """The refit, and its logits for each image had its label been left out. Each class counts equally."""
     centre, temperature = features.mean(0), SOFTENING * float(logits.std(1).mean()) + 1e-6
     directions, prior = functional.normalize(features - centre), (logits / temperature).softmax(1)
     truth = functional.one_hot(labels, logits.shape[1]).to(logits)
     inverse = torch.linalg.inv(_kernel(directions, directions) + RIDGE * commonness(labels).to(logits).diag())
     coefficients = inverse @ (truth - KEPT * prior)
-    covered = torch.cat([labels, logits.argmax(1)]).bincount(minlength=logits.shape[1]) > 0
-    left_out = _as_logits(truth - coefficients / inverse.diag()[:, None], prior)
+    answers, classes = logits.argmax(1), logits.shape[1]
+    covered = (labels.bincount(minlength=classes) >= 3) | (
+        5 * answers.bincount(minlength=classes) >= len(labels)
+    )
+    left_out = _as_logits(truth - coefficients / inverse.diag()[:, None], prior).where(
+        covered[answers, None], logits
+    )
     return Refit(centre, directions, coefficients, temperature, covered), left_out
 
 

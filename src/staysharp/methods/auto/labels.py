@@ -68,7 +68,7 @@ def refitted(step: Step, domain: Domain) -> tuple[Domain, Tensor | None]:
     head, left_out = refit.fit(result.logits, result.features, labels)
     before, after = (logits.argmax(1) == labels for logits in (result.logits, left_out))
     shifted = domain.choice != "frozen" or domain.gap > judge.LARGE_GAP / 3
-    needed = CLEAR * min(1, max(0, (float(before.float().mean()) - 0.6) / 0.2) if shifted else 1)
+    needed = CLEAR * (min(1, max(-0.6, (float(before.float().mean()) - 0.68) / 0.15)) if shifted else 1)
     return (
         (replace(domain, refit=head), left_out) if _lead(after, before, labels) > needed else (domain, None)
     )
