@@ -9,11 +9,14 @@ from torch import Tensor
 
 import staysharp
 from staysharp.apps.run.frames import Frame, Source, in_batches
+from staysharp.apps.wording import class_name
 from staysharp.errors import InputError
 from staysharp.monitor.reference import Reference
 from staysharp.zoo import Classifier, Preprocessing
 
 MOST_LISTED = 10
+CAN_ESTIMATE = "runs with this reference estimate their accuracy"
+CANNOT_ESTIMATE = "runs with this reference cannot estimate accuracy. That takes labels: class folders, or an npz file with them"
 
 
 def spread(total: int, count: int, seed: int) -> set[int]:
@@ -98,8 +101,9 @@ def lines(reference: Reference, sample: Sample, classifier: Classifier) -> list[
     found = [
         ("Images", f"{reference.images:,} of {sample.total:,}"),
         ("Labels", "used" if reference.labelled else unused),
+        ("Estimates", CAN_ESTIMATE if reference.confidence else CANNOT_ESTIMATE),
     ]
-    if absent := [names[at] if names else str(at) for at in np.flatnonzero(reference.counts == 0)]:
+    if absent := [class_name(at, names) for at in np.flatnonzero(reference.counts == 0).tolist()]:
         listed = ", ".join(map(repr, absent[:MOST_LISTED])) + (", ..." if len(absent) > MOST_LISTED else "")
         how = "have no images" if reference.labelled else "were never predicted"
         found.append(("Classes", f"{len(absent)} of {len(reference.counts)} {how}: {listed}"))

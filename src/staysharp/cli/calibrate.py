@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, echo
+from typer import Argument, Option
 
 from staysharp.cli import options
 from staysharp.errors import OptionError
@@ -12,7 +12,10 @@ from staysharp.errors import OptionError
 def command(
     data: Annotated[
         list[str],
-        Argument(metavar="DATA...", help="Clean images, in any files that run reads. Labels are optional."),
+        Argument(
+            metavar="DATA...",
+            help="Clean images, in any files that run reads. Labels let runs estimate accuracy.",
+        ),
     ],
     model: options.Model,
     output: Annotated[Path, Option(metavar="FILE", help="The reference to write, such as model.reference.")],
@@ -70,5 +73,4 @@ def command(
         )
     require_writable(output, overwrite=overwrite)  # it may have appeared meanwhile
     reference.save(output)
-    for heading, value in [("Reference", str(output)), *calibrate.lines(reference, sample, classifier)]:
-        echo(f"{heading + ':':<12}{value}")
+    options.show([("Reference", str(output)), *calibrate.lines(reference, sample, classifier)])

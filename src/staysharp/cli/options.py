@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
-from typer import Option
+from typer import Option, echo
 
 from staysharp.errors import OptionError, look_up
 
@@ -47,7 +47,7 @@ SourceData = Annotated[
     ),
 ]
 Reference = Annotated[
-    Path | None, Option(metavar="FILE", help="What staysharp calibrate wrote for this model, for auto.")
+    Path | None, Option(metavar="FILE", help="What staysharp calibrate wrote for this model.")
 ]
 ClassShares = Annotated[
     str | None, Option(metavar="X,Y,...", help="Each class's expected share, in output order, for auto.")
@@ -68,6 +68,11 @@ Settings = Annotated[
     list[str] | None,
     Option("--option", metavar="KEY=VALUE", help="An option of the method. May be repeated."),
 ]
+
+
+def show(lines: Iterable[tuple[str, str]], *, err: bool = False) -> None:
+    for heading, value in lines:
+        echo(f"{heading + ':':<12}{value}", err=err)
 
 
 def model_overrides(

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, echo
+from typer import Argument, Option
 
 from staysharp.cli import options
 
@@ -35,7 +35,7 @@ def command(
     ] = None,
     top_k: Annotated[int, Option(min=1, help="How many of the likeliest classes each row gives.")] = 1,
     report: Annotated[
-        Path | None, Option(metavar="FILE.html", help="Also write a page that shows what adapting did.")
+        Path | None, Option(metavar="FILE.html", help="Also write a page that shows whether adapting helped.")
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the output and the report.")] = False,
     state: Annotated[
@@ -48,6 +48,12 @@ def command(
         bool, Option("--shuffle", help="Process in a seeded random order. Use it with class folders.")
     ] = False,
     compare_frozen: Annotated[bool, Option("--compare-frozen", help="Also run the frozen model.")] = False,
+    shadow: Annotated[
+        bool,
+        Option(
+            "--shadow", help="A trial: give the frozen model's answers, with the adapted ones beside them."
+        ),
+    ] = False,
     labels: Annotated[
         Path | None,
         Option(metavar="FILE", help="Score video from a CSV of first frame, last frame and label."),
@@ -115,6 +121,7 @@ def command(
         seed=seed,
         shuffle=shuffle,
         compare_frozen=compare_frozen,
+        shadow=shadow,
         overwrite=overwrite,
     )
     console = Console(stderr=True)
@@ -125,6 +132,8 @@ def command(
         task = progress.add_task(
             "Classifying", total=job.source.total or max_frames, completed=job.progress.cursor.rows
         )
-        job.run(lambda rows: progress.update(task, completed=rows))
-    for heading, value in job.lines():
-        echo(f"{heading + ':':<12}{value}", err=printing)
+        job.run(
+            lambda rows: progress.update(task, completed=rows),
+            lambda alert: options.show([("Alert", alert)], err=True),
+        )
+    options.show(job.lines(), err=printing)

@@ -34,7 +34,6 @@ class Member:
 
     def __init__(self, adapter: Adapter, learning: threading.Lock, shares_passes: bool) -> None:
         self._adapter, self._learning, self._shares_passes = adapter, learning, shares_passes
-        self._image_bytes = 1
         self._publish()
         self.camera = self._monitor.logbook.camera
         """Has seen every frame that was answered, whereas the adapter may be shown only some."""
@@ -44,7 +43,6 @@ class Member:
         answered = joined([each.result for each in answers]) if self._shares_passes else None
         with self._changing():
             report = self._adapter._engine.step(Inputs(images), learn=True, answered=answered)[1]
-        self._image_bytes = held.image_bytes(images)
         return report.updated
 
     def learn(self, images: Tensor, labels: Sequence[int]) -> None:
@@ -53,16 +51,11 @@ class Member:
 
     def shed(self) -> None:
         """Keep no more waiting images than a settled adapter does. Its next update then comes later."""
-        with self._changing():
+        with self._adapter._transaction(keep=True):
             state = self._adapter._engine.state
-            banks = {key: value for key, value in state.snapshot().items() if isinstance(value, Bank)}
-            for key, bank in banks.items():
-                most = IDLE_BYTES // (self._image_bytes * len(bank.playing))
-                playing = (
-                    replace(each, sample=held.kept(each.sample, most), unused=min(each.unused, most))
-                    for each in bank.playing
-                )
-                state.restore(state.snapshot() | {key: replace(bank, playing=tuple(playing))})
+            banks = {key: _shed(value) for key, value in self.snapshot.items() if isinstance(value, Bank)}
+            state.restore(self.snapshot | banks)
+            self._publish()
 
     def health(self) -> Health:
         monitor = copy.copy(self._monitor)
@@ -155,3 +148,11 @@ def joined(passes: Sequence[Pass]) -> Pass:
     """The inverse of `parts.deployment.rows_of`, for passes of one image each."""
     parts = [(each.output, each.logits, each.features) for each in passes]
     return Pass(*join_rows(parts, [range(len(passes))]), passes[0].moments)  # type: ignore[call-arg]
+
+
+def _shed(bank: Bank) -> Bank:
+    playing = []
+    for domain in bank.playing:
+        most = IDLE_BYTES // len(bank.playing) // max(1, held.size(held.kept(domain.sample, 1)))
+        playing.append(replace(domain, sample=held.kept(domain.sample, most), unused=min(domain.unused, most)))
+    return replace(bank, playing=tuple(playing))

@@ -6,6 +6,7 @@ from html import escape
 
 from staysharp.apps.pages import shell
 from staysharp.apps.pages.tables import ABSENT, Cell, Table
+from staysharp.apps.wording import class_name
 from staysharp.class_metrics import NO_CLASS, ClassScore, Confusion
 
 MOST_CLASSES = 20
@@ -34,7 +35,9 @@ def class_table(
         shown = sorted(shown, key=lambda index: _weakness(index, judged, baseline))[:MOST_CLASSES]
 
     header, first = ["Class", "Images"], next(iter(scores.values()))
-    rows = [[Cell(_name(index, names)), Cell(f"{first.get(index, _UNSEEN).images:,}")] for index in shown]
+    rows = [
+        [Cell(class_name(index, names)), Cell(f"{first.get(index, _UNSEEN).images:,}")] for index in shown
+    ]
     for measure in ("recall", "precision"):
         for method, classes in scores.items():
             header.append(f"{measure.title()}: {method}" if len(scores) > 1 else measure.title())
@@ -57,12 +60,12 @@ def confusion_matrix(confusion: Confusion, names: Sequence[str] | None) -> str:
     counts = {
         label: [confusion.counts[label, each] for each in shown] for label in shown if classes[label].images
     }
-    header = [_name(index, names) for index in shown]
+    header = [class_name(index, names) for index in shown]
     if any(sum(row) < classes[label].images for label, row in counts.items()):
         header.append("(other)")
         counts = {label: [*row, classes[label].images - sum(row)] for label, row in counts.items()}
     rows = "".join(
-        f"<tr><td>{_clipped(_name(label, names))}</td>"
+        f"<tr><td>{_clipped(class_name(label, names))}</td>"
         + "".join(
             _shaded(count, classes[label].images, right=column == shown.index(label))
             for column, count in enumerate(row)
@@ -82,10 +85,6 @@ def _weakness(
     scores = [each.get(index, _UNSEEN) for each in judged]
     lowest = min((each.recall for each in scores if each.recall is not None), default=float("inf"))
     return lowest - (baseline.get(index, _UNSEEN).recall or 0), -scores[0].images
-
-
-def _name(index: int, names: Sequence[str] | None) -> str:
-    return names[index] if names else str(index)
 
 
 def _clipped(name: str) -> str:

@@ -16,8 +16,16 @@ def plotly() -> ModuleType:
 
 
 def page(title: str, blocks: Iterable[str]) -> str:
-    template = Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
-    return template.substitute(title=escape(title), body="\n".join(blocks), plotly=plotly().get_plotlyjs())
+    return filled("page.html", title=escape(title), body="\n".join(blocks), plotly=plotly().get_plotlyjs())
+
+
+def filled(template: str, **content: str) -> str:
+    return Template(files(__package__).joinpath(template).read_text(encoding="utf-8")).substitute(content)
+
+
+def as_json(values: Json) -> str:
+    """Safe inside a script element."""
+    return json.dumps(values, separators=(",", ":"), allow_nan=False).replace("<", r"\u003c")
 
 
 def warning(text: str) -> str:
@@ -37,6 +45,5 @@ def fold(summary: str, content: str, *, is_open: bool) -> str:
 
 
 def plot(figure: Json) -> str:
-    text = json.dumps(figure, separators=(",", ":"), allow_nan=False).replace("<", r"\u003c")
     box = f'<div class="plot" style="height:{figure["layout"]["height"]}px"></div>'
-    return f'{box}<script type="application/json">{text}</script>'
+    return f'{box}<script type="application/json">{as_json(figure)}</script>'

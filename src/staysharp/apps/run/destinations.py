@@ -52,12 +52,12 @@ def holding_destinations(settings: Settings) -> Iterator[None]:
     with ExitStack() as stack:
         for option, path in _written(settings):
             if option != "--report":
-                stack.enter_context(_locked(path))
+                stack.enter_context(locked(path))
         yield
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def locked(path: Path) -> Iterator[None]:
     target = path.resolve()
     marker = target.with_name(f".{target.name}.lock")
     try:

@@ -1,28 +1,31 @@
-"""What the report shows, gathered as JSON values whose size does not depend on the run's length."""
+"""How a run went over time, gathered as JSON values whose size does not depend on its length."""
 
-import base64
 import hashlib
-import io
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch import Tensor
 
+from staysharp.apps.pages.pictures import jpeg
 from staysharp.apps.run.frames import Frame
 from staysharp.apps.run.loop import Answer
-from staysharp.domains import BLOCK
-from staysharp.domains.detection import Detector
-from staysharp.domains.signatures import SIZE
-from staysharp.parts.batches import glance_at
+from staysharp.apps.run.rows import Row
+from staysharp.apps.wording import named
+from staysharp.monitor.health import Estimate, Health
 
-MOST_BINS, MOST_SHIFTS, THUMBNAIL, SAMPLE = 400, 60, 112, 8
+MOST_BINS, MOST_ALERTS, MOST_EXAMPLES, MOST_RATES = 400, 60, 24, 20
+THUMBNAIL, SAMPLE = 160, 8
+OFTEN, SELDOM, EARLY = 32, 128, 1024
+"""Frames between readings of the health: often in a live run, and early in any."""
+LULL = 512
+"""An alert that returns within so many frames is the same one."""
+ESTIMATES = ("accuracy", "frozen_accuracy", "gain")
 Bin = dict[str, float]
-"""Sums over consecutive frames; and the `shift` that came closest to its `threshold`, with the frame it was `at`."""
-_PEAK = ("shift", "threshold", "at")
+"""Sums over consecutive frames."""
+Json = dict[str, Any]
 
 
 def is_sampled(position: int) -> bool:
@@ -33,48 +36,38 @@ def is_sampled(position: int) -> bool:
 def merged(bins: Sequence[Bin]) -> Bin:
     total: Bin = {}
     for each in bins:
-        total |= {name: total.get(name, 0) + value for name, value in each.items() if name not in _PEAK}
-    if measured := [each for each in bins if "shift" in each]:
-        peak = max(measured, key=lambda each: each["shift"] / each["threshold"])
-        total |= {name: peak[name] for name in _PEAK}
+        total |= {name: total.get(name, 0) + value for name, value in each.items()}
     return total
 
 
 @dataclass
 class History:
-    """When the bins run out, neighbours merge. When the shifts do, the weakest loses its thumbnails."""
+    """When the bins run out, neighbours merge. Readings are thinned, and alerts lose their middle."""
 
     frames: int = 0
     width: int = 32
     bins: list[Bin] = field(default_factory=list)
-    shifts: list[dict[str, Any]] = field(default_factory=list)
-    recent: list[dict[str, str]] = field(default_factory=list)
-    """Thumbnails from the last three measurements of shift."""
-    last_class: int = -1
-    waiting: list[list[float]] = field(default_factory=list)
-    domain: list[list[float]] = field(default_factory=list)
-    length: float = 0
-    """In blocks."""
-    previous: list[list[float]] = field(default_factory=list)
-    distances: list[float] = field(default_factory=list)
+    classes: dict[str, int] = field(default_factory=dict)
+    """How often each was the answer."""
+    readings: list[Json] = field(default_factory=list)
+    """Of the health, at least `spacing` frames apart, and the latest."""
+    spacing: int = 0
+    alerts: list[Json] = field(default_factory=list)
+    raised: int = 0
+    examples: list[Json] = field(default_factory=list)
+    """Changed answers, drawn evenly from the whole run."""
+    recent: list[Json] = field(default_factory=list)
+    """Thumbnails from the last three readings."""
 
-    def add(self, answer: Answer, *, measures_shift: bool) -> None:
-        """`measures_shift` says whether the method does so itself. If not, it is measured here."""
+    def add(self, answer: Answer, *, pictures: bool) -> None:
+        latest = _sums(answer)
+        for position, row in enumerate(answer.rows, self.frames):
+            if row.guesses:
+                index = str(row.guesses[0].class_index)
+                self.classes[index] = self.classes.get(index, 0) + 1
+            if pictures and row.changed:
+                self._consider(row, position)
         self.frames += len(answer.rows)
-        latest, signals = _sums(answer), answer.step.signals
-        classes = [self.last_class, *(row.guesses[0].class_index for row in answer.rows if row.guesses)]
-        latest["unchanged"], self.last_class = sum(a == b for a, b in pairwise(classes)), classes[-1]
-        if answer.images is not None:
-            frames = [row.frame for row in answer.rows if row.frame.pixels is not None]
-            fresh = sorted(set(range(len(frames))) - set(answer.step.skipped))
-            self.recent = self.recent or [_thumbnail(frames[0])]
-            if fresh and not measures_shift:
-                signals = self._measure(answer.images[fresh])
-            if "shift" in signals:
-                peak = dict(
-                    zip(_PEAK, (signals["shift"], signals["shift_threshold"], self.frames), strict=True)
-                )
-                latest |= peak | {"shifts": self._note(peak, frames[fresh[-1]])}
         if self.bins and self.bins[-1]["frames"] < self.width:
             latest = merged([self.bins.pop(), latest])
         self.bins.append(latest)
@@ -82,56 +75,106 @@ class History:
             self.bins = [merged(self.bins[start : start + 2]) for start in range(0, len(self.bins), 2)]
             self.width = int(self.bins[-2]["frames"])
 
-    def _note(self, peak: Bin, frame: Frame) -> int:
-        """Keep the thumbnails if this is a shift, and return 1 if so."""
-        self.recent = [*self.recent[-2:], _thumbnail(frame)]
-        # A shift in mid-block shows in that block and in the next.
-        echo = self.shifts and self.shifts[-1]["thumbnails"][-1] == self.recent[-2]
-        if echo or peak["shift"] <= peak["threshold"]:
-            return 0
-        self.shifts.append(peak | {"thumbnails": self.recent})
-        if len(self.shifts) > MOST_SHIFTS:
-            self.shifts.remove(min(self.shifts, key=lambda shift: shift["shift"] / shift["threshold"]))
-        return 1
+    @property
+    def unread(self) -> int:
+        """Frames since the last reading."""
+        return self.frames - (self.readings[-1]["at"] if self.readings else 0)
 
-    def _measure(self, images: Tensor) -> dict[str, float]:
-        """The default method's signal and threshold, from a few numbers per image instead of the images."""
-        domain, previous = (np.array(spread) if spread else None for spread in (self.domain, self.previous))
-        pending = np.array(self.waiting).reshape(-1, SIZE)
-        detector = Detector(domain, self.length * BLOCK, pending, previous, tuple(self.distances))
-        detector, jump = detector.see(glance_at(images).signatures)
-        self.domain, self.previous = (
-            [] if s is None else s.tolist() for s in (detector.domain, detector.previous)
-        )
-        self.length, self.waiting = detector.images / BLOCK, detector.pending.tolist()
-        self.distances = list(detector.history)
-        return {} if jump is None else {"shift": jump.distance, "shift_threshold": jump.threshold}
+    def is_due(self, *, live: bool) -> bool:
+        return self.unread >= (OFTEN if live or self.frames <= EARLY else SELDOM)
+
+    def read(
+        self, health: Health, frame: Frame, names: Sequence[str] | None, *, pictures: bool
+    ) -> list[Json]:
+        """Note the health after `frame`, and return the alerts that are new."""
+        previous = self.frames - self.unread
+        if pictures and frame.pixels is not None:
+            self.recent = [*self.recent[-2:], _thumbnail(frame)]
+        if len(self.readings) > 1 and previous - self.readings[-2]["at"] < self.spacing:
+            self.readings.pop()
+        self.readings.append(_reading(health) | {"at": self.frames})
+        if len(self.readings) > MOST_BINS:
+            self.readings, self.spacing = self.readings[::-2][::-1], 2 * self.frames // MOST_BINS
+        lasting = {
+            (each["kind"], each["class_index"]): each
+            for each in self.alerts
+            if each["end"] >= previous - LULL
+        }
+        new = []
+        for alert in health.alerts:
+            if known := lasting.get((alert.kind, alert.class_index)):
+                known["end"] = self.frames
+            else:
+                place = {"start": self.frames, "end": self.frames, "title": frame.title[-200:]}
+                new.append(vars(alert) | place | {"message": named(alert, names), "thumbnails": self.recent})
+        self.alerts, self.raised = self.alerts + new, self.raised + len(new)
+        while len(self.alerts) > MOST_ALERTS:
+            self.alerts.remove(min(self.alerts[MOST_ALERTS // 3 :], key=lambda each: each["end"]))
+        return new
+
+    def estimate(self, name: str) -> Estimate | None:
+        """One of `ESTIMATES` for the whole run. Readings share most of their error, so bounds are averaged too."""
+        mean = self._overall(name)
+        return None if mean is None else Estimate(*mean)
+
+    def changed(self) -> float | None:
+        """The share of changed answers: from the rows that the frozen model saw, or else from the health."""
+        total = merged(self.bins)
+        if total.get("compared"):
+            return 1 - total["agreed"] / total["compared"]
+        return self._overall("changed")
+
+    def _overall(self, name: str) -> Any:
+        """The mean of readings whose windows do not overlap, if those with a value cover half of the run."""
+        chosen: list[Json] = []
+        for each in reversed(self.readings):
+            if not chosen or each["at"] <= chosen[-1]["at"] - chosen[-1]["span"]:
+                chosen.append(each)
+        spans = -np.diff([*(each["at"] for each in chosen), 0])
+        known = [index for index, each in enumerate(chosen) if each[name] is not None]
+        if not known or spans[known].sum() < self.frames / 2:
+            return None
+        return np.average([chosen[index][name] for index in known], 0, spans[known]).tolist()
+
+    def _consider(self, row: Row, position: int) -> None:
+        """Keep the rows with the lowest hashes of their positions."""
+        assert row.frozen is not None
+        lot = hashlib.sha256(str(position).encode()).hexdigest()[:12]
+        if len(self.examples) < MOST_EXAMPLES or lot < self.examples[-1]["lot"]:
+            answers = {"adapted": list(row.guesses[0]), "frozen": list(row.frozen), "label": row.frame.label}
+            self.examples.append(_thumbnail(row.frame) | answers | {"lot": lot, "at": position})
+            self.examples = sorted(self.examples, key=lambda each: each["lot"])[:MOST_EXAMPLES]
 
 
-def _sums(answer: Answer) -> Bin:
-    step, best = answer.step, [row.guesses[0] for row in answer.rows if row.guesses]
-    pairs = [(row.guesses[0], row.frozen) for row in answer.rows if row.guesses and row.frozen]
-    gated = (
-        {"gated": len(best), "adapted": step.signals["adapted"] * len(best)}
-        if "adapted" in step.signals
-        else {}
-    )
-    return gated | {
-        "frames": len(answer.rows),
-        "images": len(best),
-        "confidence": sum(guess.confidence for guess in best),
-        "compared": len(pairs),
-        "agreed": sum(own.class_index == frozen.class_index for own, frozen in pairs),
-        "frozen": sum(frozen.confidence for _, frozen in pairs),
-        "updates": int(step.updated),
-        "resets": int(step.reset),
-        "skipped": len(step.skipped),
+def _reading(health: Health) -> Json:
+    estimates = {name: getattr(health, name) for name in ESTIMATES}
+    rates = Counter(dict(enumerate(health.class_rates)))
+    kept = {*dict(rates.most_common(MOST_RATES)), *(alert.class_index for alert in health.alerts)}
+    return {name: None if e is None else [e.value, e.low, e.high] for name, e in estimates.items()} | {
+        "span": health.images,
+        "changed": health.changed,
+        "rates": {str(index): round(rate, 4) for index, rate in rates.items() if index in kept},
     }
 
 
-def _thumbnail(frame: Frame) -> dict[str, str]:
+def _sums(answer: Answer) -> Bin:
+    rows = [row for row in answer.rows if row.guesses]
+    pairs = [(row, row.frozen) for row in rows if row.frozen and row.sampled]
+    return {
+        "frames": len(answer.rows),
+        "images": len(rows),
+        "adapted": sum(row.adapted for row in rows),
+        "skipped": sum(row.skipped for row in rows),
+        "compared": len(pairs),
+        "agreed": sum(not row.changed for row, _ in pairs),
+        "labelled": sum(row.frame.label is not None for row in rows),
+        "right": sum(row.frame.label == row.guesses[0].class_index for row in rows),
+        "frozen_labelled": sum(row.frame.label is not None for row, _ in pairs),
+        "frozen_right": sum(row.frame.label == frozen.class_index for row, frozen in pairs),
+    }
+
+
+def _thumbnail(frame: Frame) -> Json:
     assert frame.pixels is not None
-    image, file = Image.fromarray(frame.pixels.permute(1, 2, 0).numpy()), io.BytesIO()
-    image.thumbnail((THUMBNAIL, THUMBNAIL))
-    image.save(file, "JPEG", quality=85)
-    return {"title": frame.title[-200:], "jpeg": base64.b64encode(file.getvalue()).decode()}
+    image = Image.fromarray(frame.pixels.permute(1, 2, 0).numpy())
+    return {"title": frame.title[-200:], "jpeg": jpeg(image, THUMBNAIL)}

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from staysharp.apps.pages.shell import plotly
+from staysharp.apps.run import verdict
 from staysharp.apps.run.delivery import Delivery, first_partial
 from staysharp.apps.run.destinations import check_destinations, holding_destinations, require_writable
 from staysharp.apps.run.frames import Frame, in_batches
@@ -26,7 +27,6 @@ from staysharp.apps.run.rows import FORMATS
 from staysharp.apps.run.scores import Scores
 from staysharp.apps.run.settings import STANDARD, Settings
 from staysharp.atomic import replacing
-from staysharp.bench.results import IMPLIED_RESET
 from staysharp.core.state import describe
 from staysharp.errors import InputError, look_up
 from staysharp.streams.prefetch import prefetch
@@ -36,6 +36,7 @@ SORTED = (
     "The batches held few classes each, because class folders in natural order are sorted by class. That ruins "
     "this method's batch statistics, and so its accuracy. Pass --shuffle, or use the default method."
 )
+SHADOW = "the rows give the frozen model's answers. The figures below are those that adapting would have had"
 
 
 @contextmanager
@@ -66,21 +67,25 @@ class Job:
         self.adapter = settings.adapter(self.classifier)
         self._reference = settings.reference_fingerprint()
         top_k = min(settings.top_k, self.classifier.class_count)
-        self.layout = layout(self.classifier.class_names, self.source.columns, top_k)
+        self.layout = layout(self.classifier.class_names, self.source.columns, top_k, settings.shadow)
         self._metadata: dict[str, str] = {}
         if settings.state and settings.state.exists():
             self._metadata = self.adapter.load(settings.state)
         self.progress, self.status = self._recover()
+        self.layout = replace(self.layout, brief=self.progress.brief)
         self._owns_report = settings.overwrite or bool(settings.report and settings.report.exists())
         self._delivery = Delivery(settings, self.layout, self.progress, self._save)
 
-    def run(self, advance: Callable[[int], None]) -> None:
-        """Classify what is left of the input, calling `advance` with the number of rows so far."""
+    def run(self, advance: Callable[[int], None], warn: Callable[[str], None]) -> None:
+        """Classify what is left of the input, calling `advance` with the number of rows so far.
+
+        If the input is live, `warn` gets each alert as it arises.
+        """
         settings, progress = self.settings, self.progress
         was_pending = progress.pending
         with self._delivery.guarding():
             if not progress.finished:
-                self._classify(advance)
+                self._classify(advance, warn)
             if not (spared := self._delivery.spares_output):
                 self._finish(unpublished=was_pending and progress.partial is not None)
         if not progress.summary.images:
@@ -88,15 +93,23 @@ class Job:
             kept = f" {settings.output} is unchanged." if spared else ""
             raise InputError(f"No image could be classified ({cause}).{kept}")
 
-    def lines(self, *, by_class: bool = True) -> list[tuple[str, str]]:
-        """Headings and values that say what ran, and what came of it."""
+    def lines(self) -> list[tuple[str, str]]:
+        """Headings and values that say what ran, and what came of it. The verdict closes them."""
+        return [
+            *self._facts(by_class=True),
+            *verdict.lines(self.progress, self.settings),
+            *verdict.alert_lines(self.progress.history),
+            ("Verdict", verdict.verdict(self.progress, self.settings)),
+        ]
+
+    def _facts(self, *, by_class: bool) -> list[tuple[str, str]]:
         settings, preprocessing, summary = self.settings, self.classifier.preprocessing, self.progress.summary
         mean, std = (",".join(f"{x:.4g}" for x in xs) for xs in (preprocessing.mean, preprocessing.std))
         size = "x".join(map(str, preprocessing.size))
         reset = self.adapter.reset_name
         lines = [
             ("Model", f"{settings.model} on {settings.device} (size {size}, mean {mean}, std {std})"),
-            ("Method", settings.method if reset == IMPLIED_RESET else f"{settings.method}, reset {reset}"),
+            ("Method", f"{settings.method}, reset {reset}" if settings.reset else settings.method),
             *(
                 [("Reference", str(settings.reference or f"calibrated from {settings.source_data}"))]
                 if self._reference
@@ -108,6 +121,7 @@ class Job:
         ]
         lines += [("Report", str(settings.report))] if settings.report else []
         lines += [("State", f"{settings.state} ({self.status})")] if settings.state else []
+        lines += [("Shadow", SHADOW)] if settings.shadow else []
         is_sorted = not settings.labels and summary.sorted_by_class()
         notes = [SORTED] if is_sorted and self._uses_batch_statistics() else []
         scores = []
@@ -116,7 +130,7 @@ class Job:
             scores += self._scores.class_lines(self.classifier.class_names) if by_class else []
         elif not self.source.unscored and not self.progress.scores:
             notes.append("There are no scores by class: the version that began this run did not count them.")
-        lines += summary.lines(self.source.unscored, settings.compare_frozen, scores)
+        lines += summary.lines(self.source.unscored, settings.compares_all, scores)
         lines += summary.live_lines() if settings.address else []
         return lines + [("Note", note) for note in notes + self.source.notes]
 
@@ -139,7 +153,9 @@ class Job:
             | settings.shaping()
         )
         earlier = Progress.read(self._metadata, settings.state) if settings.state else None
-        if earlier and resume(earlier, command, settings, self.source, self.layout):
+        if earlier and resume(
+            earlier, command, settings, self.source, replace(self.layout, brief=earlier.brief)
+        ):
             if earlier.finished:
                 return earlier, "this run had finished already"
             if not settings.live:
@@ -154,19 +170,22 @@ class Job:
         continued = bool(settings.state and settings.state.exists())
         return Progress(command, first_partial(settings), continued), "continued" if continued else "new"
 
-    def _classify(self, advance: Callable[[int], None]) -> None:
+    def _classify(self, advance: Callable[[int], None], warn: Callable[[str], None]) -> None:
         """The one loop, for every kind of input."""
         settings, progress, predict = self.settings, self.progress, self._predictor()
         if settings.state and settings.output != STANDARD:
             progress.identity = self.source.identity()
         replay = Replay(settings.output, self.layout, progress)
-        saved = time.perf_counter()
+        saved, last = time.perf_counter(), Frame("the end")
         start = saved - progress.summary.seconds
         with self.source.opened(), self._delivery.writing() as writer, self._batches() as batches:
             for batch in batches:
                 answer, was_behind = predict(batch, progress.cursor.rows), progress.ahead
                 writer.write(replay.undelivered(answer.rows))
                 self._count(answer)
+                last = batch[-1]
+                if progress.history.is_due(live=settings.live):
+                    self._read_health(last, warn)
                 progress.summary.seconds = time.perf_counter() - start
                 advance(progress.cursor.rows)
                 takes_over, caught_up = settings.live and progress.partial, was_behind and not progress.ahead
@@ -176,6 +195,8 @@ class Job:
                     if settings.live:
                         self._report()
                     saved = time.perf_counter()
+            if progress.history.unread:
+                self._read_health(last, warn)
             progress.finished = True
             if progress.summary.images:
                 self._delivery.checkpoint(writer)
@@ -188,20 +209,27 @@ class Job:
         progress.summary.dropped += dropped
         progress.summary.reconnections += reconnections
         if progress.scores:
-            progress.scores.add(answer.rows, all_compared=settings.compare_frozen)
+            progress.scores.add(answer.rows, all_compared=settings.compares_all)
         if answer.images is not None and self.adapter.precision not in progress.precisions:
             progress.precisions.append(self.adapter.precision)
-        if settings.report:
-            progress.history.add(answer, measures_shift=self.adapter.reset_name in ("domains", "pixels"))
+        progress.history.add(answer, pictures=bool(settings.report))
+
+    def _read_health(self, frame: Frame, warn: Callable[[str], None]) -> None:
+        health, names = self.adapter.health(), self.classifier.class_names
+        for alert in self.progress.history.read(health, frame, names, pictures=bool(self.settings.report)):
+            if self.settings.live:
+                warn(verdict.alert_text(alert))
 
     def _predictor(self) -> Predictor:
         settings = self.settings
-        predictor = Predictor(self.adapter, self.classifier.preprocessing, settings.device, self.layout.top_k)
-        if not (settings.compare_frozen or settings.report):
-            return predictor
-        frozen = settings.frozen(self.classifier)
-        return replace(
-            predictor, frozen=frozen, compares=lambda at: settings.compare_frozen or is_sampled(at)
+        return Predictor(
+            self.adapter,
+            self.classifier.preprocessing,
+            settings.device,
+            self.layout.top_k,
+            settings.frozen(self.classifier) if settings.compares_all or settings.report else None,
+            lambda position: settings.compares_all or is_sampled(position),
+            settings.shadow,
         )
 
     @contextmanager
@@ -245,8 +273,7 @@ class Job:
             if settings.live
             else settings.inputs[0].resolve().name + more
         )
-        facts, names = self.lines(by_class=False), self.classifier.class_names
-        page = blocks(facts, progress.history, self._scores, names, running=not progress.finished)
+        page = blocks(progress, settings, self._facts(by_class=False), self.classifier.class_names)
         require_writable(settings.report, overwrite=self._owns_report, option="--report")
         write_report(settings.report, title, page)
         self._owns_report = True
@@ -261,6 +288,7 @@ class Job:
         return {
             "format": RECORD_FORMAT,
             "settings": asdict(self.settings) | {"inputs": self.progress.command["inputs"]},
+            "directory": Path.cwd(),
             "order": "shuffled" if self.settings.shuffle else "natural",
             "continued_from_state": self.progress.continued,
             "fingerprint": self.classifier.fingerprint(),
@@ -276,6 +304,10 @@ class Job:
             "labelled": summary.labelled,
             "correct": None if self.source.unscored else summary.correct,
             "scores": self._scores and self._scores.record(self.classifier.class_names),
+            "adapted": summary.adapted,
+            "verdict": verdict.verdict(self.progress, self.settings),
+            **verdict.record(self.progress.history),
+            "health": self.adapter.health().as_dict(),
             "seconds": summary.seconds,
             "versions": {name: version(name) for name in ("staysharp", "torch", "pillow")},
         }

@@ -26,7 +26,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Predictor:
-    """The `frozen` model, if there is one, also sees each frame whose position passes `compares`."""
+    """The `frozen` model, if there is one, also sees each adapted frame whose position passes `compares`."""
 
     adapter: Adapter
     preprocessing: Preprocessing
@@ -34,6 +34,7 @@ class Predictor:
     top_k: int = 1
     frozen: Adapter | None = None
     compares: Callable[[int], bool] = lambda position: True
+    shadow: bool = False
 
     def __call__(self, batch: Sequence[Frame], position: int = 0) -> Answer:
         """Predict the batch, which begins at `position`, and let the adapter learn from it.
@@ -44,26 +45,35 @@ class Predictor:
         pixels = {index: frame.pixels for index, frame in enumerate(batch) if frame.pixels is not None}
         if not pixels:
             return Answer(rows)
-        readable, frozen = list(pixels), {}
-        sample = [place for place, index in enumerate(readable) if self.compares(position + index)]
+        readable = list(pixels)
+        sampled = [self.frozen is not None and self.compares(position + index) for index in readable]
         try:
             images = self.preprocessing.normalize(torch.stack(list(pixels.values())).to(self.device))
-            guesses = _guesses(self.adapter, images, self.top_k)
-            if self.frozen and sample:
-                frozen = dict(zip(sample, _guesses(self.frozen, images[sample], 1), strict=True))
+            guesses, step = likeliest(self.adapter, images, self.top_k), self.adapter.last_step
+            frozen = {place: top for place, top in enumerate(guesses) if not step.adapted[place]}
+            wanted = [place for place, chosen in enumerate(sampled) if chosen and place not in frozen]
+            if self.frozen and wanted:
+                frozen |= zip(wanted, likeliest(self.frozen, images[wanted], self.top_k), strict=True)
         except torch.OutOfMemoryError as error:
             raise OptionError(f"{self.device} ran out of memory. Lower --batch-size.") from error
-        step = self.adapter.last_step
         marked = None if not step.reset else 0 if step.reset_before else len(readable) - 1
         for place, (index, top) in enumerate(zip(readable, guesses, strict=True)):
-            cause = "" if top else "the model's output is not finite"
+            shadowing = frozen[place] if self.shadow else None
             rows[index] = Row(
-                batch[index], top, place == marked, cause, next(iter(frozen.get(place, ())), None)
+                batch[index],
+                top,
+                reset=place == marked,
+                error="" if (top if shadowing is None else shadowing) else "the model's output is not finite",
+                frozen=next(iter(frozen.get(place, ())), None),
+                adapted=step.adapted[place],
+                skipped=place in step.skipped,
+                sampled=sampled[place],
+                shadowing=shadowing,
             )
         return Answer(rows, images, step)
 
 
-def _guesses(adapter: Adapter, images: Tensor, count: int) -> list[list[Guess]]:
+def likeliest(adapter: Adapter, images: Tensor, count: int) -> list[list[Guess]]:
     """Each image's likeliest classes, or none if its output is not finite."""
     adapter(images)
     probabilities = adapter.last_step.probabilities

@@ -16,8 +16,9 @@ from staysharp.apps.run.summary import Summary
 from staysharp.class_metrics import Confusion
 from staysharp.core.state import differences
 from staysharp.errors import InputError, StateError
+from staysharp.monitor.alerts import SHIFTED
 
-KEY, VERSION = "staysharp-run", 3
+KEY, VERSION = "staysharp-run", 4
 
 
 @dataclass
@@ -40,6 +41,8 @@ class Progress:
     """Those that the model has run in. A run may resume on another device."""
     ahead: int = 0
     """The bytes at the end of `extent` whose rows were delivered before a stop, and that `cursor` has not reached."""
+    brief: bool = False
+    """Whether the run began before version 4, so that its rows have fewer columns."""
 
     @classmethod
     def read(cls, metadata: Mapping[str, str], origin: Path) -> "Progress | None":
@@ -54,6 +57,9 @@ class Progress:
             values |= {"scores": None, "precisions": ["unrecorded"] if values["summary"]["images"] else []}
         if version <= 2:
             values["command"] |= {"stride": 1, "roi": None, "labels": None}
+        if version <= 3:
+            values["command"]["shadow"], values["summary"]["adapted"] = False, None
+            values |= {"brief": True, "history": _history_from_3(values["history"], values["summary"])}
         values["scores"] = values["scores"] and Scores.restore(values["scores"])
         kinds = {"cursor": Cursor, "extent": Extent, "summary": Summary, "history": History}
         return cls(**values | {name: kind(**values[name]) for name, kind in kinds.items()})
@@ -65,6 +71,20 @@ class Progress:
     def pending(self) -> bool:
         """Whether it has rows that have not reached the output."""
         return self.partial is not None and (not self.finished or Path(self.partial).exists())
+
+
+def _history_from_3(history: dict[str, Any], summary: dict[str, Any]) -> dict[str, Any]:
+    """Its shifts become alerts. A run without a report had no history."""
+    frames = history["frames"] or summary["images"] + summary["unreadable"]
+    alerts = [
+        vars(SHIFTED)
+        | {"start": each["at"], "end": each["at"], "title": each["thumbnails"][-1]["title"]}
+        | {"thumbnails": each["thumbnails"]}
+        for each in history["shifts"]
+    ]
+    kept = {name: history[name] for name in ("width", "recent")}
+    bins = history["bins"] or [{"frames": frames}]
+    return kept | {"frames": frames, "bins": bins, "alerts": alerts, "raised": len(alerts)}
 
 
 def resume(

@@ -1,60 +1,48 @@
-"""The page that shows what adapting did during a run. Only its scores need labels."""
+"""The page that says whether adapting helped in a run, and shows the evidence."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from staysharp.apps.pages import classes, plots, shell, tables
 from staysharp.apps.pages.plots import GREY, RED, Json
 from staysharp.apps.run.history import SAMPLE, Bin, History, merged
+from staysharp.apps.run.progress import Progress
 from staysharp.apps.run.scores import Scores
+from staysharp.apps.run.settings import Settings
+from staysharp.apps.run.verdict import lines, verdict, wanting
+from staysharp.apps.wording import class_name
 from staysharp.atomic import replacing
-from staysharp.domains import BLOCK
 
 BLUE, ORANGE = "#0072b2", "#e69f00"
-STEADY, FEWEST_POINTS = 32, 12  # a share of fewer samples is mostly noise, but a short run needs a line too
-
-
-class _Kind(NamedTuple):
-    name: str
-    part: str
-    whole: str
-    colour: str
-    meaning: str
-
-
-_KINDS = (
-    _Kind("Adapted", "adapted", "gated", BLUE, "not left to the frozen model"),
-    _Kind("Skipped", "skipped", "frames", ORANGE, "blank or repeated, so predicted but not learned from"),
-    _Kind(
-        "Class unchanged",
-        "unchanged",
-        "images",
-        RED,
-        "given the class of the image before. Near 100% on varied images, the model has collapsed",
-    ),
-)
+COLOURS = (BLUE, ORANGE, "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#332288", "#999933", "#882255", GREY)
+STEADY, FEWEST_POINTS = 128, 8  # a share of fewer images is mostly noise, but a short run needs a line too
+Names = Sequence[str] | None
 
 
 def blocks(
-    facts: Sequence[tuple[str, str]],
-    history: History,
-    scores: Scores | None,
-    names: Sequence[str] | None,
-    *,
-    running: bool,
+    progress: Progress, settings: Settings, facts: Sequence[tuple[str, str]], names: Names
 ) -> Iterator[str]:
-    if running:
+    history, scores = progress.history, progress.scores
+    yield f'<p class="verdict">{escape(verdict(progress, settings))}</p>'
+    if not progress.finished:
         yield shell.warning("This run has not ended. The page shows it so far.")
-    listed = "".join(f"<dt>{escape(name)}</dt><dd>{escape(value)}</dd>" for name, value in facts)
-    yield f"<dl>{listed}</dl>"
-    if scores:
+    if settings.shadow:
+        yield shell.note(
+            "This was a trial: the rows give the frozen model's answers, with the adapted ones beside them."
+        )
+    yield from _accuracy(progress, settings)
+    yield from _class_rates(history, names)
+    yield from _alerts(history)
+    yield from _changes(history, names, sampled=not settings.compares_all)
+    if scores and scores.own.counts:
         yield _scores(scores, names)
-    yield from _plots(history)
-    yield from _shifts(history)
+    listed = "".join(f"<dt>{escape(name)}</dt><dd>{escape(value)}</dd>" for name, value in facts)
+    yield f"<h3>The run</h3><dl>{listed}</dl>"
 
 
 def write_report(path: Path, title: str, page: Iterable[str]) -> None:
@@ -62,127 +50,149 @@ def write_report(path: Path, title: str, page: Iterable[str]) -> None:
         scratch.write_text(shell.page(title, page), encoding="utf-8", errors="backslashreplace")
 
 
-def _scores(scores: Scores, names: Sequence[str] | None) -> str:
+def _accuracy(progress: Progress, settings: Settings) -> Iterator[str]:
+    history, data, remarks = progress.history, [], []
+    for name, title, colour in (("accuracy", "Adapted", BLUE), ("frozen_accuracy", "Frozen", ORANGE)):
+        if readings := [each for each in history.readings if each[name]]:
+            at = [each["at"] for each in readings]
+            value, low, high = ([100 * each[name][part] for each in readings] for part in range(3))
+            band = {"mode": "none", "fill": "toself", "fillcolor": f"{colour}26", "hoverinfo": "skip"}
+            group = {"legendgroup": name}
+            data.append(plots.line(at + at[::-1], low + high[::-1]) | band | group | {"showlegend": False})
+            data.append(plots.line(at, value) | _look(f"{title}, estimated", colour) | group)
+    if data:
+        remarks += [
+            f"Over the run: {value}."
+            for _, value in lines(progress, settings)
+            if history.estimate("accuracy")
+        ]
+        remarks.append("Each estimate is of the last 1,000 or so images, so it lags behind a sudden change.")
+    else:
+        remarks.append(f"There is no estimate. {wanting(settings)}.")
+    for prefix, title, colour in (("", "Adapted", BLUE), ("frozen_", "Frozen", ORANGE)):
+        if merged(history.bins).get(f"{prefix}labelled"):
+            real = _share(history.bins, f"{prefix}right", f"{prefix}labelled")
+            data.append(real | _look(f"{title}, by the labels", colour, "dot"))
+    yield shell.heading("Accuracy", " ".join(remarks))
+    if data:
+        yield _plot(data, history, "Accuracy, %", 300, range=[-2, 102], dtick=20)
+
+
+def _class_rates(history: History, names: Names) -> Iterator[str]:
+    alerted = [str(each["class_index"]) for each in history.alerts if each["class_index"] is not None]
+    ranked = dict.fromkeys([*alerted[::-1], *dict(Counter(history.classes).most_common())])
+    shown, total = list(ranked)[: len(COLOURS)], max(1, sum(history.classes.values()))
+    remark = "Each class's share of the last 1,000 or so answers. The legend gives its share of the run."
+    if len(ranked) > len(shown):
+        remark += f" Of {len(ranked):,} classes, these are the commonest, and those with an alert."
+    yield shell.heading("Class rates", remark)
+    data = []
+    for index, colour in zip(shown, COLOURS, strict=False):
+        rates = [100 * each["rates"].get(index, math.nan) for each in history.readings]
+        name = f"{class_name(int(index), names)[:22]} {history.classes.get(index, 0) / total:.1%}"
+        data.append(
+            plots.line([each["at"] for each in history.readings], rates) | _look(plots.text(name), colour)
+        )
+    yield _plot(data, history, "Share of answers, %", 300, rangemode="tozero")
+
+
+def _alerts(history: History) -> Iterator[str]:
+    remark = "Dashed lines mark them in the plots. The pictures lead up to each, as the model saw them."
+    if history.raised > len(history.alerts):
+        remark += f" These are the first and the last of {history.raised:,}."
+    yield shell.heading("Alerts", remark if history.alerts else "None.")
+    yield '<div class="cards">'
+    for alert in history.alerts:
+        until = "the end" if alert["end"] == history.frames else f"{alert['end']:,}"
+        when = f"From image {alert['start']:,} to {until}"
+        when = when if alert["end"] > alert["start"] else f"At image {alert['start']:,}"
+        strip = "".join(map(_figure, alert["thumbnails"]))
+        yield (
+            f"<div><h4>{escape(alert['message'])}</h4>{shell.note(f'{when}. ' + alert['next_step'])}"
+            f'<div class="strip">{strip}</div></div>'
+        )
+    yield "</div>"
+
+
+def _changes(history: History, names: Names, *, sampled: bool) -> Iterator[str]:
+    bins, total = history.bins, merged(history.bins)
+    if not (total.get("adapted") or history.examples):
+        yield shell.heading("Changed answers", "None: the frozen model gave every answer.")
+        return
+    remark = "Adapted images were answered by the adapted model. Changed ones got another class than the frozen model's."
+    kinds = [("Adapted", "adapted", BLUE)]
+    if total.get("skipped"):
+        remark += " Skipped ones were blank or repeated, so they were answered but not learned from."
+        kinds.append(("Skipped", "skipped", GREY))
+    data = [_share(bins, part, "images") | _look(name, colour) for name, part, colour in kinds]
+    if total.get("compared"):
+        basis = f", going by the one in {SAMPLE} that was compared" if sampled else ""
+        remark = f"Adapting changed {history.changed():.1%} of the answers{basis}. {remark}"
+        differing = [each | {"changed": each.get("compared", 0) - each.get("agreed", 0)} for each in bins]
+        data.append(_share(differing, "changed", "compared") | _look("Changed", RED))
+    yield shell.heading("Changed answers", remark)
+    yield _plot(data, history, "Share of images, %", 220, range=[-4, 104], dtick=25)
+    if history.examples:
+        yield shell.note("Some of the changed answers, drawn at random. Which model is right?")
+        figures = (_example(each, names) for each in sorted(history.examples, key=lambda each: each["at"]))
+        yield f'<div class="gallery">{"".join(figures)}</div>'
+
+
+def _example(example: Json, names: Names) -> str:
+    said = [
+        (model.title(), f"{class_name(example[model][0], names)}, {example[model][1]:.0%}")
+        for model in ("adapted", "frozen")
+    ]
+    said += [] if example["label"] is None else [("Label", class_name(example["label"], names))]
+    return _figure(example, "".join(f"<div>{who}: <b>{escape(what)}</b></div>" for who, what in said))
+
+
+def _figure(thumbnail: Json, content: str = "") -> str:
+    return (
+        f'<figure><img alt="" src="data:image/jpeg;base64,{escape(thumbnail["jpeg"])}">'
+        f"<figcaption>{content}{escape(thumbnail['title'])}</figcaption></figure>"
+    )
+
+
+def _scores(scores: Scores, names: Names) -> str:
     frozen = "frozen" if scores.frozen.counts else None
-    confusions = {"this run": scores.own} | ({frozen: scores.frozen} if frozen else {})
+    confusions = {"adapted": scores.own} | ({frozen: scores.frozen} if frozen else {})
     table = tables.html(classes.class_table(confusions, names, frozen))
     matrix = f"<h3>Confusion</h3>{classes.confusion_matrix(scores.own, names)}"
     return f'<div class="pair"><div>{table}</div><div>{matrix}</div></div>'
 
 
-def _plots(history: History) -> Iterator[str]:
-    bins, total = history.bins, merged(history.bins)
-    pooled = _pooled(bins, min(STEADY, total["compared"] / FEWEST_POINTS))
-    percent = {"range": [-4, 104], "dtick": 25}
-
-    def plot(data: list[Json], title: str, **axis: Any) -> str:
-        return shell.plot(_over_time(data, history, plots.axis(title, **axis)))
-
-    yield shell.heading(
-        "Confidence",
-        f"The mean probability of the predicted class: {total['confidence'] / total['images']:.1%} over the run. "
-        "It usually falls when the input shifts and recovers as the model adapts. It is not accuracy: a model can "
-        "be confidently wrong. Dashed lines mark detected shifts.",
-    )
-    own, frozen = _share(bins, "confidence", "images"), _share(pooled, "frozen", "compared")
-    yield plot([own | _look("This run", BLUE), frozen | _look("Frozen model", GREY, "dot")], "Percent")
-
-    overall = f"{total['agreed'] / total['compared']:.1%} of " if total["compared"] else ""
-    yield shell.heading(
-        "Agreement with the frozen model",
-        f"The same class on {overall}{total['compared']:,.0f} compared images (one in {SAMPLE}, or all with "
-        "--compare-frozen). Where they agree, adapting changed nothing. Where they do not, look at some images.",
-    )
-    yield plot([_share(pooled, "agreed", "compared") | _look("Same class", BLUE)], "Percent", **percent)
-
-    peaks = [each for each in bins if "shift" in each]
-    remark = f"How far the pixels of each {BLOCK} images lie from those since the last shift."
-    yield shell.heading("Shift", remark if peaks else f"Not measured: it needs {2 * BLOCK} distinct images.")
-    if peaks:
-        at = [each["at"] for each in peaks]
-        shift, threshold = (plots.line(at, [each[name] for each in peaks]) for name in ("shift", "threshold"))
-        lines = [shift | _look("Shift", BLUE), threshold | _look("Threshold", GREY, "dot")]
-        yield plot(lines, "Distance", type="log", dtick=1)
-
-    yield shell.heading(
-        "Updates and resets",
-        f"Batches that changed the weights: {total['updates']:,.0f}. Resets: {total['resets']:,.0f}.",
-    )
-    ends = [0, *accumulate(each["frames"] for each in bins)]
-    updates = [0, *accumulate(each["updates"] for each in bins)]
-    resets = [index for index, each in enumerate(bins, 1) if each["resets"]]
-    marks = plots.line([ends[index] for index in resets], [updates[index] for index in resets]) | {
-        "mode": "markers",
-        "name": "Reset",
-        "marker": {"color": RED, "symbol": "x-thin-open", "size": 8, "line": {"width": 2}},
-        "customdata": [bins[index - 1]["resets"] for index in resets],
-        "hovertemplate": "%{customdata} reset(s) up to frame %{x:,}",
-        "cliponaxis": False,
-    }
-    yield plot(
-        [plots.line(ends, updates) | _look("Updates so far", BLUE), marks], "Updates", rangemode="nonnegative"
-    )
-
-    kinds = [
-        kind for kind in _KINDS if total.get(kind.whole) and (kind.part != "skipped" or total["skipped"])
-    ]
-    yield shell.heading("Images", " ".join(f"{kind.name}: {kind.meaning}." for kind in kinds))
-    shares = [_share(bins, kind.part, kind.whole) | _look(kind.name, kind.colour) for kind in kinds]
-    yield plot(shares, "Percent", **percent)
-
-
-def _shifts(history: History) -> Iterator[str]:
-    count = int(merged(history.bins).get("shifts", 0))
-    shown = f"The {len(history.shifts)} strongest of {count:,}. " if count > len(history.shifts) else ""
-    remark = f"{shown}Frames from before each shift up to its detection, as the model saw them."
-    yield shell.heading("Detected shifts", remark if count else "None.")
-    yield '<div class="cards">'
-    for shift in history.shifts:
-        strip = "".join(
-            f'<figure><img alt="" src="data:image/jpeg;base64,{escape(each["jpeg"])}">'
-            f"<figcaption>{escape(each['title'])}</figcaption></figure>"
-            for each in shift["thumbnails"]
-        )
-        strength = f"{shift['shift'] / shift['threshold']:,.1f} times the threshold"
-        title = f"After {shift['at']:,} frames <small>{strength}</small>"
-        yield f'<div><h4>{title}</h4><div class="strip">{strip}</div></div>'
-    yield "</div>"
-
-
-def _pooled(bins: Sequence[Bin], least: float) -> list[Bin]:
-    """Wider bins, each with at least `least` compared images."""
-    pooled: list[Bin] = []
-    for each in bins:
-        pooled.append(merged([pooled.pop(), each]) if pooled and pooled[-1]["compared"] < least else each)
-    return [*pooled[:-2], merged(pooled[-2:])] if pooled[-1]["compared"] < least else pooled
-
-
 def _share(bins: Sequence[Bin], part: str, whole: str) -> Json:
-    ends = accumulate(each["frames"] for each in bins)
-    middles = [end - each["frames"] / 2 for end, each in zip(ends, bins, strict=True)]
-    return plots.line(
-        middles, [100 * each[part] / each[whole] if each.get(whole) else math.nan for each in bins]
-    )
+    """Over stretches that are long enough to be steady."""
+    least, pooled = min(STEADY, merged(bins)[whole] / FEWEST_POINTS), list[Bin]()
+    for each in bins:
+        pooled.append(merged([pooled.pop(), each]) if pooled and pooled[-1].get(whole, 0) < least else each)
+    if pooled[-1].get(whole, 0) < least:
+        pooled = [*pooled[:-2], merged(pooled[-2:])]
+    ends = accumulate(each["frames"] for each in pooled)
+    middles = [end - each["frames"] / 2 for end, each in zip(ends, pooled, strict=True)]
+    return plots.line(middles, [100 * each.get(part, math.nan) / each[whole] for each in pooled])
 
 
 def _look(name: str, colour: str, dash: str = "solid") -> Json:
-    line = {"color": colour, "dash": dash, "width": 1.8}
+    line = {"color": colour, "dash": dash, "width": 2}
     return {
         "name": name,
         "line": line,
-        "connectgaps": True,
-        "hovertemplate": "%{y:,.4~r} near frame %{x:,.0f}",
+        "cliponaxis": False,
+        "hovertemplate": "%{y:.1f}% near image %{x:,.0f}",
     }
 
 
-def _over_time(data: list[Json], history: History, yaxis: Json) -> Json:
+def _plot(data: list[Json], history: History, title: str, height: int, **axis: Any) -> str:
     rule = {"type": "line", "y0": 0, "y1": 1, "yref": "paper", "layer": "below", "opacity": 0.45}
     rule |= {"line": {"color": RED, "width": 1, "dash": "dash"}}
-    return plots.figure(
+    figure = plots.figure(
         data,
-        220,
-        margin={"l": 70, "r": 170, "t": 24, "b": 44},
-        xaxis=plots.axis("Frames processed", range=[0, history.frames], showgrid=False),
-        yaxis=yaxis,
-        shapes=[rule | {"x0": shift["at"], "x1": shift["at"]} for shift in history.shifts],
+        height,
+        margin={"l": 70, "r": 230, "t": 24, "b": 44},
+        xaxis=plots.axis("Images processed", range=[0, history.frames], showgrid=False),
+        yaxis=plots.axis(title, **axis),
+        shapes=[rule | {"x0": alert["start"], "x1": alert["start"]} for alert in history.alerts],
     )
+    return shell.plot(figure)

@@ -20,13 +20,27 @@ class Guess(NamedTuple):
 
 @dataclass(frozen=True)
 class Row:
-    """It has `guesses`, the likeliest first, or an `error`. `frozen` is there where it was asked for."""
+    """It has `guesses`, the likeliest first, or an `error`. `frozen` is there where it is known."""
 
     frame: Frame
     guesses: Sequence[Guess] = ()
     reset: bool = False
     error: str = ""
     frozen: Guess | None = None
+    adapted: bool = False
+    skipped: bool = False
+    sampled: bool = True
+    """Whether it is of the even sample in which every row has `frozen`."""
+    shadowing: Sequence[Guess] | None = None
+    """The frozen model's guesses, if they are given in place of the adapter's."""
+
+    @property
+    def given(self) -> Sequence[Guess]:
+        return self.guesses if self.shadowing is None else self.shadowing
+
+    @property
+    def changed(self) -> bool:
+        return bool(self.guesses and self.frozen and self.frozen.class_index != self.guesses[0].class_index)
 
 
 @dataclass(frozen=True)
@@ -36,13 +50,16 @@ class JsonLines:
     class_names: Sequence[str] | None
     extras: Sequence[str]
     top_k: int
+    shadow: bool = False
+    brief: bool = False
+    """Whether it lacks the columns from `adapted` on, as the rows of earlier versions do."""
 
     def header(self) -> bytes:
         return b""
 
     def record(self, row: Row) -> bytes:
-        top = {"top": [self._guess(row, rank) for rank in range(len(row.guesses))]} if self.top_k > 1 else {}
-        return f"{json.dumps(self._fields(row) | top)}\n".encode()
+        top = {"top": list(map(self._guess, row.given))} if self.top_k > 1 else {}
+        return f"{json.dumps(self._fields(row) | top | self._comparison(row))}\n".encode()
 
     def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
         """The whole records of a file, its header included, but not a last one that was cut short."""
@@ -55,13 +72,21 @@ class JsonLines:
     def _fields(self, row: Row) -> dict[str, Any]:
         frame = row.frame
         extras = {"frame": frame.number, "time": None if frame.time is None else round(frame.time, 6)}
-        outcome = self._guess(row, 0) | {"reset": row.reset, "error": row.error or None}
+        outcome = self._guess(next(iter(row.given), None)) | {"reset": row.reset, "error": row.error or None}
         return {"file": frame.name} | outcome | {name: extras[name] for name in self.extras}
 
-    def _guess(self, row: Row, rank: int) -> dict[str, Any]:
-        if not row.guesses:
+    def _comparison(self, row: Row) -> dict[str, Any]:
+        fields = {"adapted": row.adapted and not self.shadow, "skipped": row.skipped}
+        beside = {"frozen": row.frozen} | ({"adapted": next(iter(row.guesses), None)} if self.shadow else {})
+        guesses = {
+            f"{model}_{k}": v for model, guess in beside.items() for k, v in self._guess(guess).items()
+        }
+        return {} if self.brief else fields | guesses
+
+    def _guess(self, guess: Guess | None) -> dict[str, Any]:
+        if guess is None:
             return dict.fromkeys(GUESS)
-        index, confidence = row.guesses[rank]
+        index, confidence = guess
         name = self.class_names[index] if self.class_names else None
         return dict(zip(GUESS, (index, name, round(confidence, 6)), strict=True))
 
@@ -71,11 +96,13 @@ class Csv(JsonLines):
 
     def header(self) -> bytes:
         further = [f"{name}_{rank}" for rank in range(2, self.top_k + 1) for name in GUESS]
-        return _line([*self._fields(Row(Frame(""))), *further])
+        empty = Row(Frame(""))
+        return _line([*self._fields(empty), *further, *self._comparison(empty)])
 
     def record(self, row: Row) -> bytes:
-        further = [value for rank in range(1, self.top_k) for value in self._guess(row, rank).values()]
-        return _line([*self._fields(row).values(), *further])
+        guesses = row.given[1:] or [None] * (self.top_k - 1)
+        further = [value for guess in guesses for value in self._guess(guess).values()]
+        return _line([*self._fields(row).values(), *further, *self._comparison(row).values()])
 
     def records(self, lines: Iterable[bytes]) -> Iterator[bytes]:
         record = b""

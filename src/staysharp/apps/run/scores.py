@@ -8,6 +8,7 @@ import numpy as np
 
 from staysharp.apps.run.history import SAMPLE
 from staysharp.apps.run.rows import Row
+from staysharp.apps.wording import class_name
 from staysharp.class_metrics import NO_CLASS, ClassScore, Confusion, WorstStretch, balanced_accuracy, macro_f1
 
 MOST_LISTED = 10
@@ -43,7 +44,7 @@ class Scores:
         self.own.add(labels, own)
         if all_compared:
             self.frozen.add(labels, frozen)
-        compared = (frozen != NO_CLASS) | all_compared
+        compared = np.array([all_compared or (row.sampled and row.frozen is not None) for row in scored])
         self.worst.add((own == labels)[compared], (frozen == labels)[compared])
 
     def lines(self) -> list[tuple[str, str]]:
@@ -62,7 +63,7 @@ class Scores:
         own, frozen = self.own.classes(), self.frozen.classes()
         ranked = sorted(own, key=lambda index: (own[index].recall is None, own[index].recall or 0))
         lines = [
-            f"{names[index] if names else index}: {own[index].images} images, {_measures(own[index])}"
+            f"{class_name(index, names)}: {own[index].images} images, {_measures(own[index])}"
             + (f" (frozen {_measures(frozen[index])})" if index in frozen else "")
             for index in ranked[:MOST_LISTED]
         ]

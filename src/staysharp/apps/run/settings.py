@@ -33,6 +33,7 @@ class Settings(AdapterSettings):
     save_every: float
     shuffle: bool
     compare_frozen: bool
+    shadow: bool
     overwrite: bool
 
     def __post_init__(self) -> None:
@@ -51,6 +52,11 @@ class Settings(AdapterSettings):
         return bool(self.address) or self.inputs == [STANDARD]
 
     @property
+    def compares_all(self) -> bool:
+        """Whether every row gets the frozen model's answer."""
+        return self.compare_frozen or self.shadow
+
+    @property
     def record(self) -> Path | None:
         return None if self.output == STANDARD else Path(f"{self.output}.run.json")
 
@@ -65,4 +71,4 @@ class Settings(AdapterSettings):
             "output": output,
             "report": self.report and str(self.report.resolve()),
         }
-        return places | {name: getattr(self, name) for name in (*same, "stride", "roi")}
+        return places | {name: getattr(self, name) for name in (*same, "stride", "roi", "shadow")}

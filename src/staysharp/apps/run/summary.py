@@ -28,6 +28,8 @@ class Summary:
     """The number of images with each label."""
     dropped: int = 0
     reconnections: int = 0
+    adapted: int | None = 0
+    """None if the run began in a version that did not count them."""
 
     @property
     def labelled(self) -> int:
@@ -58,6 +60,7 @@ class Summary:
             ("Images", str(self.images)),
             ("Unreadable", f"{self.unreadable}{first}"),
             ("Resets", str(self.resets)),
+            *([] if self.adapted is None else [("Adapted", f"{self.adapted} of the images")]),
             ("Speed", f"{speed}, the frozen model's pass included" if compared else speed),
             ("Accuracy", f"cannot score: {unscored}" if unscored else self._share(self.correct)),
         ]
@@ -66,7 +69,9 @@ class Summary:
             lines.append(("Frozen", f"{accuracy}predicts another class for {self.changed} images"))
         lines += scores
         if self.skipped:
-            lines.append(("Skipped", f"{self.skipped} blank, repeated or non-finite images taught nothing"))
+            lines.append(
+                ("Skipped", f"{self.skipped} blank, repeated or non-finite images were not learned from")
+            )
         return lines
 
     def live_lines(self) -> list[tuple[str, str]]:
@@ -79,7 +84,9 @@ class Summary:
             self.first_error = self.first_error or f"{row.frame.title!r}: {row.error}"
             return
         self.images += 1
-        predicted, label = row.guesses[0].class_index, row.frame.label
+        predicted, label = row.guesses[0].class_index if row.guesses else None, row.frame.label
+        if self.adapted is not None:
+            self.adapted += row.adapted
         if label is not None:
             self.labels[str(label)] = self.labels.get(str(label), 0) + 1
             self.correct += predicted == label

@@ -39,9 +39,17 @@ class Learner:
         self._gathering: dict[Stream, float] = {}
         """In line, with the time since which each has kept all its frames."""
 
+    def admits(self, stream: Stream) -> bool:
+        """Whether the pool has room for the frames in its loaded state."""
+        return sum(each.member.surplus_bytes for each in (stream, *self._gathering)) <= GATHERED_BYTES
+
+    def enrol(self, stream: Stream) -> None:
+        self._rotation[stream] = None
+        if stream.member.surplus_bytes:
+            self._gathering[stream] = time.monotonic()
+
     def offer(self, stream: Stream, frame: Answered) -> None:
         """Room is made at the cost of the stream whose turn is furthest off."""
-        self._rotation.setdefault(stream)
         self._waiting += len(stream.waiting) < LEAST_BLOCK
         stream.waiting.append(frame)
         if self._waiting > self._room:

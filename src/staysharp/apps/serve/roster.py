@@ -34,8 +34,11 @@ class Roster:
         if name not in self.streams:
             self._require_room(create)
             stream = await self._loader.run(self._loaded, name, create)
+            if not self._learner.admits(stream):
+                await self._loader.run(stream.member.shed)
             self._require_room(True)
             self.streams[name] = stream
+            self._learner.enrol(stream)
         return self.streams[name]
 
     async def keep(self) -> None:
