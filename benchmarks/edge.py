@@ -2,7 +2,8 @@
 
     cd benchmarks && python edge.py --data DATA --half tune
 
-The default's and the frozen model's scores are the kept ones of the deployment suite.
+The default's gain comes from the deployment suite's kept scores. The folder's is over its own frozen answers, since
+the precision differs, and a model that was trained again may too.
 """
 
 import argparse
@@ -54,41 +55,43 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         cells = [c for c in HALVES[arguments.half] if c.family in FAMILIES and chosen(f"{c.family} {c.name}")]
         show_gains(cells, kept, load, data)
-        if chosen("return"):
-            show_returns(load, data)
+        show_returns([each for each in RETURNS if chosen(f"return {each[0]}")], load, data)
 
 
 def answers(predict, images, batch_size):
     return np.concatenate([predict(batch.numpy()).argmax(1) for batch in images.split(batch_size)])
 
 
+def accuracy(predict, images, labels, batch_size):
+    confusion = Confusion()
+    confusion.add(labels, torch.from_numpy(answers(predict, images, batch_size)))
+    return balanced_accuracy(confusion.classes().values())
+
+
 def show_gains(cells, kept, load, data):
     """A model that cannot be exported without a reference gains nothing."""
-    print("Gain in balanced accuracy: default, folder; then both with a reference")
+    print("Frozen balanced accuracy: kept, folder. Gain: default, folder; then both with a reference")
     gains = {}
     for each in cells:
         images, labels = each.frames(data, classifier(each.model, data), 0)
-        frozen, gains[each.name] = kept["source"].accuracy(each, 0), []
+        source, gains[each.name] = kept["source"].accuracy(each, 0), []
+        frozen = accuracy(load(each.model, METHODS[1]).frozen, images, labels, 64)
         for method in METHODS:
-            accuracy = frozen
-            if adapter := load(each.model, method):
-                confusion = Confusion()
-                confusion.add(labels, torch.from_numpy(answers(adapter, images, each.batch_size)))
-                accuracy = balanced_accuracy(confusion.classes().values())
-            gains[each.name] += [kept[method].accuracy(each, 0) - frozen, accuracy - frozen]
-        print(*(f"{gain:+7.1f}" for gain in gains[each.name]), each.name, flush=True)
-    for families in (*([family] for family in FAMILIES), FAMILIES):
-        if rows := [gains[each.name] for each in cells if each.family in families]:
+            adapter = load(each.model, method)
+            own = accuracy(adapter, images, labels, each.batch_size) if adapter else frozen
+            gains[each.name] += [kept[method].accuracy(each, 0) - source, own - frozen]
+        figures = (f"{gain:+7.1f}" for gain in gains[each.name])
+        print(f"{source:5.1f} {frozen:5.1f}", *figures, each.name, flush=True)
+    for family in FAMILIES:
+        if rows := [gains[each.name] for each in cells if each.family == family]:
             means = np.mean(rows, 0)
             shares = " and ".join(f"{own / max(default, 1e-9):.0%}" for default, own in means.reshape(2, 2))
-            print(*(f"{mean:+7.1f}" for mean in means), f"{' and '.join(families)}: keeps {shares}")
+            print(" " * 11, *(f"{mean:+7.1f}" for mean in means), f"{family}: keeps {shares}")
 
 
-def show_returns(load, data):
-    print(
-        f"Clean, shifted, clean, {STRETCH} images each: answers that differ from the frozen model's in each"
-    )
-    for name, shift, severity in RETURNS:
+def show_returns(returns, load, data):
+    for name, shift, severity in returns:
+        print(f"{name}, {STRETCH} images each of clean, {shift}, clean: answers that differ from the frozen")
         stream = cell(
             "return", name, f"clean+{shift}+clean", STRETCH, class_mix="balanced", severity=severity
         )
@@ -99,7 +102,7 @@ def show_returns(load, data):
             last = differs[2].nonzero()[0].max(initial=-1) + 1
             print(
                 differs.sum(1),
-                f"none after image {last}: {name} {shift} {method} batch={batch_size}",
+                f"none after image {last}: {method} batch={batch_size}",
                 flush=True,
             )
 

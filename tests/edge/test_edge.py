@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from nets import CLASSES, Net, batches, make, two_kinds
+from nets import CLASSES, Net, batches, make
 from run_kit import PLUGIN, interrupting
 from torch import nn
 
 import staysharp
 from staysharp import cli, edge
 from staysharp.apps.export import export
-from staysharp.domains import views
+from staysharp.domains import gaps, views
 from staysharp.domains.alignment import Statistics
 from staysharp.edge.folder import MEASURING, Description
 from staysharp.edge.graphs import Graphs
@@ -27,9 +27,10 @@ from staysharp.model.measuring import measure, strengths
 from staysharp.model.network import Network
 from staysharp.zoo import Classifier, Preprocessing
 
+pytestmark = pytest.mark.filterwarnings("error")
 LEVELS = Preprocessing((8, 8), (0.5, 0.4, 0.3), (0.2, 0.25, 0.3))
 CLEAN = torch.cat(batches(4, 64, seed=1))
-SHIFTED = 0.2 * torch.cat(batches(6, 64, seed=2)) + 1.5
+SHIFTED = 0.1 * torch.cat(batches(6, 64, seed=2))  # an offset would leave a rim that no correction undoes
 
 
 class Tokens(nn.Module):
@@ -120,13 +121,13 @@ def test_weights_are_stored_once(folder):
 @pytest.mark.parametrize("size", [1, 64, 200])
 def test_it_undoes_a_shift_and_returns_to_the_frozen_answers(folder, size):
     adapter = edge.load(folder, threads=1)
-    right = adapter.frozen(((SHIFTED - 1.5) / 0.2).numpy()).argmax(1)
+    right = adapter.frozen((SHIFTED / 0.1).numpy()).argmax(1)
     np.testing.assert_allclose(run(adapter, CLEAN, size), adapter.frozen(CLEAN.numpy()), 0, 1e-4)
     answers = run(adapter, SHIFTED, size).argmax(1)
     assert (
         (answers == right)[64:].mean()
-        > 0.8
-        > 0.5
+        > 0.95
+        > 0.65
         > (adapter.frozen(SHIFTED.numpy()).argmax(1) == right).mean()
     )
     health = adapter.health()
@@ -138,14 +139,23 @@ def test_it_undoes_a_shift_and_returns_to_the_frozen_answers(folder, size):
 
 
 def test_interleaved_domains_get_a_correction_each(folder):
-    adapter, stream = edge.load(folder, threads=1), torch.cat(two_kinds(20))
-    answers = run(adapter, stream).argmax(1)[-256:]
-    right = adapter.frozen(torch.cat(batches(20, 64))[-256:].numpy()).argmax(1)
-    assert (answers == right).mean() > 0.8
+    adapter, clean = edge.load(folder, threads=1), torch.cat(batches(20, 64, seed=2))
+    stream = clean * torch.tensor([0.03, 1]).repeat(640)[:, None, None, None]
+    same = (run(adapter, stream).argmax(1) == adapter.frozen(clean.numpy()).argmax(1))[-256:]
+    assert same[::2].mean() > 0.9
+    assert same[1::2].all()
 
 
-def test_reset_and_a_failed_call_leave_no_trace(folder):
-    adapter = edge.load(folder, threads=1)
+def test_a_batch_gets_the_answers_of_the_default_before_its_first_gradient_step(folder):
+    default = staysharp.adapt(make(), reference=calibrated(make()), precision="float32")
+    adapter = edge.load(folder)
+    np.testing.assert_allclose(adapter(SHIFTED[:64].numpy()), default(SHIFTED[:64]), 0, 0.1)
+    assert adapter.adapted
+
+
+@pytest.mark.parametrize("crops", [False, True])
+def test_reset_and_a_failed_call_leave_no_trace(folder, crops, tmp_path):
+    adapter = edge.load(exported(make(), tmp_path / "folder") if crops else folder, threads=1)
     first = run(adapter, SHIFTED)
     adapter.reset()
     assert adapter.health().images == 0
@@ -230,11 +240,12 @@ import importlib.abc, os, sys
 class Only(importlib.abc.MetaPathFinder):
     def find_spec(self, name, path, target=None):
         top = name.partition(".")[0]
-        if top not in {*sys.stdlib_module_names, "staysharp", *open(FOLDER + "/requirements.txt").read().replace(">=", " ").split()}:
+        if top not in {*sys.stdlib_module_names, "staysharp", *REQUIRED}:
             raise ModuleNotFoundError(name, name=name)
         assert top != "onnxruntime" or os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 FOLDER = sys.argv[1]
+REQUIRED = open(FOLDER + "/requirements.txt").read().replace(">=", " ").split()
 os.environ.pop("ORT_DISABLE_TELEMETRY")
 sys.meta_path.insert(0, Only())
 import numpy
@@ -267,6 +278,12 @@ def test_the_command_exports_to_the_stored_statistics(tmp_path, monkeypatch):
     assert (model.class_shares, model.target.tolist()) == ([0.5, 0.25, 0.25], [[0] * 3, [1] * 3])
     adapter, green = edge.load("out"), np.full((1, 4, 4, 3), [0, 200, 0], np.uint8)
     assert adapter.class_names[adapter(green).argmax()] == "green"
+
+
+def test_gaps_by_hand():
+    own, target = Statistics(*np.array([[3.0], [4 * np.e**3]])), Statistics(*np.array([[-1.0], [4.0]]))
+    np.testing.assert_allclose(gaps.by_channel(own, target), [[4], [9]], 1e-4)
+    assert (gaps.early(np.arange(1.0, 8)), gaps.early(np.array([5.0, 9]))) == (1.5, 5)
 
 
 def test_crops_are_padded_with_black():

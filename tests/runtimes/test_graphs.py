@@ -22,6 +22,7 @@ from staysharp.runtimes import compiled, onnx_runtime, open_vino
 
 [IMAGES] = batches(1, 35)
 close = partial(torch.testing.assert_close, atol=2e-3, rtol=1e-3)
+pytestmark = pytest.mark.filterwarnings("error")
 each_runtime = pytest.mark.parametrize("runtime", ["openvino", "onnxruntime"])
 
 
@@ -198,9 +199,10 @@ def through_a_view(images):
         (lambda x: torch.fft.fft2(x).real, "fft"),
     ],
 )
-def test_a_model_that_a_graph_would_run_wrong_is_refused_with_the_cause(change, cause):
+def test_a_model_that_a_graph_would_run_wrong_is_refused_with_the_cause(change, cause, capfd):
     with pytest.raises(ModelError, match=f"Changed cannot run on 'openvino'.*{cause}"):
         met(changed(change), "openvino").run(Inputs(IMAGES))
+    assert capfd.readouterr() == ("", "")
 
 
 def test_a_branch_on_constants_and_sizes_is_no_obstacle():

@@ -2,11 +2,13 @@
 
 import ast
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -28,10 +30,10 @@ from staysharp.runtimes import IMAGES, exporting, onnx_runtime
 from staysharp.runtimes.compiled import MOST_ROWS, PIECE, ROUNDED_TOLERANCE, TOLERANCE
 from staysharp.zoo import Classifier
 
-REQUIREMENTS = "numpy>=1.26\nonnxruntime>=1.32\n"
+LIBRARIES = ("numpy", "onnxruntime")
 README = """# {name}, adapting without PyTorch
 
-Written by staysharp {version}, whose code in `staysharp/` is under the MIT licence. It needs Python 3.11 or later.
+Written by staysharp {version}, whose code in `staysharp/` is under the MIT licence. It needs Python {python}.
 
 ```sh
 pip install -r requirements.txt
@@ -90,7 +92,7 @@ def export(
             copied = scratch / file.relative_to(package.parent)
             copied.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copied)
-        (scratch / "requirements.txt").write_text(REQUIREMENTS, "utf-8")
+        (scratch / "requirements.txt").write_text(_requirements(), "utf-8")
         (scratch / "README.md").write_text(_readme(model), "utf-8")
         model.save(scratch)
     return model
@@ -220,11 +222,18 @@ def _imported(start: Path, package: Path) -> set[Path]:
     return found
 
 
+def _requirements() -> str:
+    """The package's own bounds, since the folder holds its code."""
+    named = {line.partition(";")[0].strip() for line in metadata.requires("staysharp") or ()}
+    return "".join(f"{line}\n" for line in sorted(named) if re.split(r"[^\w-]", line)[0] in LIBRARIES)
+
+
 def _readme(model: Description) -> str:
     (height, width), channels = model.preprocessing["size"], len(model.preprocessing["mean"])
     return README.format(
         name=model.name,
         version=staysharp.__version__,
+        python=metadata.metadata("staysharp")["Requires-Python"],
         kind="grey" if channels == 1 else "RGB",
         height=height,
         width=width,

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from staysharp.domains import Array
-from staysharp.domains.alignment import EPSILON, Statistics, aligned, chained
+from staysharp.domains import Array, gaps
+from staysharp.domains.alignment import Statistics, aligned, chained
 from staysharp.edge.folder import MEASURING, PREDICTING, Description
 from staysharp.runtimes import Floats, onnx_runtime
 
@@ -18,11 +18,7 @@ class Measurement(NamedTuple):
     """Whether the correction gives those logits, as it does unless the sample was measured in pieces."""
     correction: Floats
     gaps: Array
-    """For each point, the mean of (m − μ)²/σ², and below it that of ln²(s²/σ²)."""
-
-    @property
-    def early_gap(self) -> float:
-        return float(np.nan_to_num(self.gaps[1, : max(1, self.gaps.shape[1] // 3)].mean()))
+    """For each point, the mean gap of its channels' means, and below it that of their variances."""
 
 
 class Graphs:
@@ -57,9 +53,8 @@ class Graphs:
         own = Statistics(means.mean(0), variances.mean(0) + means.var(0))
         scale, shift = np.split(self.model.source, 2)
         correction = np.concatenate(chained(aligned(own, target, self._strength), (scale, shift)))
-        variance = target.variance + EPSILON
-        gaps = [(own.mean - target.mean) ** 2 / variance, np.log((own.variance + EPSILON) / variance) ** 2]
-        by_point = np.add.reduceat(gaps, self._widths.cumsum() - self._widths, 1) / self._widths
+        starts = self._widths.cumsum() - self._widths
+        by_point = np.add.reduceat(gaps.by_channel(own, target), starts, 1) / self._widths
         return Measurement(
             np.concatenate(logits)[: len(images)],
             exact=size == len(images),

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from staysharp.domains import BLOCK, LEAST_BLOCK, Array, review, updates, views
+from staysharp.domains import BLOCK, LEAST_BLOCK, Array, gaps, review, updates, views
 from staysharp.domains.alignment import Statistics
 from staysharp.domains.bank import Domain
 from staysharp.domains.budget import MEASURING_COST, RATE
@@ -20,7 +20,7 @@ class Learner:
     """A domain's sample holds one packed image in each item."""
 
     def __init__(self, graphs: Graphs, seed: int) -> None:
-        self._graphs, self._random = graphs, np.random.default_rng(seed)
+        self._graphs, self._seed, self._draws = graphs, seed, 0
         model, self._reference = graphs.model, graphs.model.reference
         self._target = Statistics(*model.target)
         self._shares = None if model.class_shares is None else np.array(model.class_shares)
@@ -72,14 +72,16 @@ class Learner:
         if undecided:
             self._votes += views.vote(measured[False].gaps.sum(0), measured[True].gaps.sum(0))
         full = measured[self._votes > 0]
-        trial = _Trial(self._graphs, images, full, full.logits.astype(float), full.early_gap)
+        trial = _Trial(self._graphs, images, full, full.logits.astype(float), gaps.early(full.gaps[1]))
         trial.passes = len(measured) * MEASURING_COST
         if full.exact and self._votes <= 0:
             trial.known["full"] = trial.logits
         return trial
 
     def _cropped(self, images: Floats) -> Floats:
-        return views.as_in_training(images, lambda bound, shape: self._random.integers(bound, size=shape))
+        self._draws += 1  # a count is rolled back with a failed call, and a generator would not be
+        random = np.random.default_rng([self._seed, self._draws])
+        return views.as_in_training(images, lambda bound, shape: random.integers(bound, size=shape))
 
 
 @dataclass

@@ -68,7 +68,8 @@ class Measuring(Predicting):
 
 
 def _along(values: Tensor, x: Tensor, axis: int) -> Tensor:
-    return values.view(-1, *[1] * (x.ndim - 2)) if axis == 1 else values
+    """The length is spelled out, since adaptive pooling is converted only where shapes can be inferred."""
+    return values.view(len(values), *[1] * (x.ndim - 2)) if axis == 1 else values
 
 
 def _affine(x: Tensor, axis: int, scale: Tensor, shift: Tensor) -> Tensor:

@@ -91,6 +91,8 @@ class Program:
         """
 
         def flat(images: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+            # The exporter has just switched its log on, and would print the whole graph on a failure.
+            torch._C._jit_set_onnx_log_enabled(False)
             return tuple(tensors_in(self(images, dict(zip(values, tensors, strict=True)))))
 
         module, file = nn.Module().eval(), io.BytesIO()

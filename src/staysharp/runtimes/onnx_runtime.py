@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from types import ModuleType
 
 from staysharp.errors import import_extra
@@ -19,7 +20,7 @@ def load() -> ModuleType:
 class Session:
     """Runs in float32, and may be called from several threads. With 0 `threads` it takes one for each core."""
 
-    def __init__(self, graph: bytes, threads: int = 0) -> None:
+    def __init__(self, graph: bytes | Path, threads: int = 0) -> None:
         onnxruntime = load()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 4  # errors are raised anyway
