@@ -68,7 +68,7 @@ def main():
         ("stuck", adapter(MODEL), rest[:1].expand(256, -1, -1, -1)),
     ]:
         first = start[:256] if "tent" in title else start
-        found = list(alarms(made, classifier(MODEL, data), torch.cat([first, images])))
+        found = list(alarms(made, classifier(MODEL, data), torch.cat([first, images.to(first)])))
         print(f"{title}:", {kind: at - len(first) for kind, at in reversed(found)}, flush=True)
 
 

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from deployment.models import MODELS
-from deployment.tasks import CACHE, TASKS
+from deployment.tasks import CACHE, DEVICE, TASKS
 from staysharp import streams
 from staysharp.atomic import replacing
 
@@ -47,7 +47,7 @@ class Cell:
             with replacing(path) as scratch:
                 safetensors.torch.save_file({k: t.contiguous() for k, t in tensors.items()}, scratch)
         tensors = safetensors.torch.load_file(path)
-        return tensors["images"], tensors["labels"]
+        return tensors["images"].to(DEVICE), tensors["labels"]
 
     def _open(self, data, task, classifier, seed):
         shifts, options = self.shifts.split("+"), dict(self.options, seed=seed, images_per_domain=self.images)

@@ -20,7 +20,7 @@ class Rivals:
     """ATC (Garg et al., 2022) and COT (Lu et al., 2023), fitted to the reference's images."""
 
     def __init__(self, frozen, batches):
-        logits = torch.cat([frozen(images) for images, _ in batches]).float()
+        logits = torch.cat([frozen(images) for images, _ in batches]).cpu()
         self.labels = torch.cat([labels for _, labels in batches])
         loss = torch.nn.functional.cross_entropy
         fit = minimize_scalar(
@@ -47,9 +47,9 @@ def measure(cell, data):
         outputs.append(adapter(model.preprocessing.normalize(batch)))
         fresh += [row not in adapter.last_step.skipped for row in range(len(batch))]
     rows, health = torch.tensor(fresh).nonzero()[-WINDOW:, 0], adapter.health()
-    logits = torch.cat(outputs)[rows]
+    logits = torch.cat(outputs).cpu()[rows]
     before = torch.cat([frozen(model.preprocessing.normalize(batch)) for batch in images[rows].split(64)])
-    truths = [float((each.argmax(1) == labels[rows]).float().mean()) for each in (logits, before)]
+    truths = [float((each.argmax(1).cpu() == labels[rows]).float().mean()) for each in (logits, before)]
     pairs = list(zip((health.accuracy, health.frozen_accuracy), truths, strict=True))
     rivals = Rivals(frozen, source_batches(cell.model, data))(logits)
     errors = [estimate - truth for estimate, truth in pairs] + [each - truths[0] for each in rivals]

@@ -22,7 +22,7 @@ FIRST, LABELS, SCORED = 256, 50, 512
 
 def score(adapter, images, labels):
     confusion = Confusion()
-    confusion.add(labels, torch.cat([adapter(batch).argmax(1) for batch in images.split(64)]))
+    confusion.add(labels, torch.cat([adapter(batch).argmax(1) for batch in images.split(64)]).cpu())
     return balanced_accuracy(confusion.classes().values())
 
 
@@ -50,17 +50,17 @@ def main():
     parser.add_argument("--half", choices=HALVES, default="tune")
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--families", nargs="+", default=["natural", "clean"])
+    parser.add_argument("--only", nargs="+", default=[""], help="cells with any of these in their name")
     parser.add_argument("--draws", type=int, default=1, help="how many sets of labels to average over")
     arguments = parser.parse_args()
     staysharp.tune_process()
     for family in arguments.families:
         gains = []
-        for cell in (
-            cell for cell in HALVES[arguments.half] if cell.family == family and cell.batch_size > 1
-        ):
+        cells = [cell for cell in HALVES[arguments.half] if cell.family == family and cell.batch_size > 1]
+        for cell in (cell for cell in cells if any(word in cell.name for word in arguments.only)):
             gains.append([added(cell, arguments.data, known, arguments.draws) for known in (False, True)])
             print(*(f"{gain:+6.1f}" for gain in gains[-1]), f" {cell.name}", flush=True)
-        for name, figures in [("mean", np.mean(gains, 0)), ("worst", np.min(gains, 0))]:
+        for name, figures in [("mean", np.mean(gains, 0)), ("worst", np.min(gains, 0))] if gains else ():
             print(*(f"{gain:+6.1f}" for gain in figures), f" {family}: {name}")
 
 

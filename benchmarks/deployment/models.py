@@ -12,7 +12,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
-from deployment.tasks import CACHE, PACS_CLASSES, TASKS, arrays
+from deployment.tasks import CACHE, DEVICE, PACS_CLASSES, TASKS, arrays
 from staysharp import zoo
 from staysharp.atomic import replacing
 from staysharp.zoo.built_in import CIFAR10
@@ -24,7 +24,7 @@ def new_head(network, images, labels):
     with torch.no_grad(), head.register_forward_pre_hook(lambda _, x: features.append(x[0])):
         for batch in images.split(64):
             network.eval()(batch)
-        fit = LogisticRegression(max_iter=500).fit(torch.cat(features).numpy(), labels.numpy())
+        fit = LogisticRegression(max_iter=500).fit(torch.cat(features).cpu().numpy(), labels.cpu().numpy())
         for parameter, values in [(head.weight, fit.coef_), (head.bias, fit.intercept_)]:
             values = torch.from_numpy(values)
             parameter.copy_(torch.cat([-values, values]) / 2 if len(values) == 1 else values)
@@ -81,11 +81,11 @@ class Model:
         task, path = TASKS[self.task], CACHE / "models" / f"{self.name}.safetensors"
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.manual_seed(0)
-            network = self.build(data, task)
+            network = self.build(data, task).to(DEVICE)
             own = getattr(network, "pretrained_cfg", vars(task.preprocessing))
             preprocessing = replace(task.preprocessing, mean=own["mean"], std=own["std"])
             if self.fit and not path.exists():
-                images, labels = map(torch.from_numpy, arrays(task.pool(data, "source")))
+                images, labels = (torch.from_numpy(each).to(DEVICE) for each in arrays(task.pool(data, "source")))
                 self.fit(network, preprocessing.normalize(images.permute(0, 3, 1, 2)).contiguous(), labels)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(path) as scratch:

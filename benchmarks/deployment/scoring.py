@@ -10,7 +10,7 @@ import torch
 
 import staysharp
 from deployment.models import MODELS
-from deployment.tasks import CACHE, TASKS, arrays
+from deployment.tasks import CACHE, DEVICE, TASKS, arrays
 from staysharp.class_metrics import Confusion, balanced_accuracy
 from staysharp.monitor.reference import VERSION
 
@@ -27,7 +27,7 @@ def source_batches(name, data):
     """The first source images with their labels. No stream holds any of them."""
     pool = arrays(TASKS[MODELS[name].task].pool(data, "source"))
     images, labels = (torch.from_numpy(values[:REFERENCE_IMAGES]) for values in pool)
-    images = classifier(name, data).preprocessing.normalize(images.permute(0, 3, 1, 2))
+    images = classifier(name, data).preprocessing.normalize(images.permute(0, 3, 1, 2).to(DEVICE))
     return list(zip(images.split(50), labels.split(50), strict=True))
 
 
@@ -77,7 +77,7 @@ class Scores:
         images, labels = cell.frames(self._data, model, seed)
         adapter.reset()
         answers = [adapter(model.preprocessing.normalize(x)).argmax(1) for x in images.split(cell.batch_size)]
-        confusion.add(labels, torch.cat(answers))
+        confusion.add(labels, torch.cat(answers).cpu())
         recalls = {label: score.recall for label, score in confusion.classes().items() if score.images}
         listed = dict(list(recalls.items())[:10])  # enough for the cells that are compared class by class
         return {

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
 from staysharp.atomic import replacing
@@ -14,6 +15,7 @@ from staysharp.streams.labels import imagenet_wnids
 from staysharp.zoo import Preprocessing
 
 CACHE = cache_folder() / "deployment-v1"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PACS_CLASSES = ["dog", "elephant", "giraffe", "guitar", "horse", "house", "person"]
 
 

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 from transformers.modeling_outputs import SemanticSegmenterOutput
 
+from deployment.tasks import DEVICE
 from staysharp import zoo
 from staysharp.atomic import replacing
 from staysharp.model.precision import uses_bfloat16
@@ -83,8 +84,8 @@ def train(classifier, pool, loss, *, epochs, batch, lr):
     for _ in range(epochs):
         for rows in torch.randperm(len(images)).tensor_split(steps):
             optimizer.zero_grad()
-            with torch.autocast("cpu", enabled=uses_bfloat16("auto", images.device)):
-                error = loss(network, classifier.preprocessing.normalize(images[rows]), truth[rows])
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=uses_bfloat16("auto", torch.device(DEVICE))):
+                error = loss(network, classifier.preprocessing.normalize(images[rows].to(DEVICE)), truth[rows].to(DEVICE))
             error.backward()
             optimizer.step()
             schedule.step()
@@ -123,6 +124,7 @@ class Model:
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.manual_seed(0)
             classifier = self.build(data)
+            classifier.module.to(DEVICE)
             if self.fit and not path.exists():
                 self.fit(classifier, self.pools(data)["source"])
                 CACHE.mkdir(parents=True, exist_ok=True)

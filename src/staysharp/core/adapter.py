@@ -153,11 +153,11 @@ class Adapter(nn.Module):
     @contextmanager
     def _transaction(self, *, keep: bool) -> Iterator[None]:
         with self._lock, own_modes(self._engine.network.device):
-            self._watch.check()
             state, done = self._engine.state, False
             before = state.snapshot()
             try:
-                yield
+                with self._watch.checking():
+                    yield
                 done = keep
             finally:
                 if not done:

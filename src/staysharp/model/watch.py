@@ -1,9 +1,17 @@
 """Noticing that the caller has changed the weights that an adapter shares."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 
 from staysharp.errors import ModelError
+
+CHANGED = (
+    "The model's weights have changed since adapt(model), as by training or load_state_dict, and "
+    "this adapter shares most of them. Make a new adapter."
+)
 
 
 class Watch:
@@ -22,16 +30,30 @@ class Watch:
         if self._homes:
             self._sample, self._sums = _joined(self._corners), self._summed()
 
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Refuse before the block if that takes no wait. A GPU's values are read after it, when they have arrived."""
+        if not self._homes:
+            yield
+            return
+        differs = (_joined(self._corners) != self._sample).any()
+        if self._changed() or (not differs.is_cuda and differs):
+            raise ModelError(CHANGED)
+        if not differs.is_cuda:
+            yield
+            return
+        answer, arrived = differs.to("cpu", non_blocking=True), torch.cuda.current_stream(differs.device).record_event()
+        yield
+        arrived.synchronize()
+        if answer:
+            raise ModelError(CHANGED)
+
     def check(self) -> None:
-        if self._homes and self._changed():
-            raise ModelError(
-                "The model's weights have changed since adapt(model), as by training or load_state_dict, and "
-                "this adapter shares most of them. Make a new adapter."
-            )
+        with self.checking():
+            pass
 
     def _changed(self) -> bool:
-        replaced = any(home.get(name) is not tensor for home, name, tensor in self._homes)
-        if replaced or not torch.equal(_joined(self._corners), self._sample):
+        if any(home.get(name) is not tensor for home, name, tensor in self._homes):
             return True
         versions = [tensor._version for tensor in self._tensors]
         if versions != self._versions and not torch.equal(self._summed(), self._sums):
