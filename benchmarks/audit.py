@@ -1,12 +1,14 @@
 """Repeat audits of the default method's real answers, and print their intervals' width and coverage.
 
-cd benchmarks && python audit.py --data DATA [--half tune]
+cd benchmarks && python audit.py --data DATA [--half tune] [--models cifar10-resnet20 cifar100-resnet32]
 
+The suite's shifts are severe, so its cells of one corruption also run at severities 1 to 3.
 Widths are relative to 2 · 1.645 standard errors of the plain mean of as many random labels.
 """
 
 import argparse
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +20,18 @@ import staysharp
 from staysharp.apps.audit.design import Answers, draw
 from staysharp.apps.audit.findings import findings
 
-BANDS = (0.05, 0.1, 0.2, 0.3, 0.5, 1)
+BANDS = (0.1, 0.2, 0.3, 0.5, 1)
+
+
+def cells_of(half, models):
+    """Without those of tiny batches, which are slow and repeat other cells' streams."""
+    cells = [cell for cell in HALVES[half] if cell.model in (models or [cell.model]) and cell.batch_size >= 8]
+    return cells + [
+        replace(cell, images=1024, options=cell.options | {"severity": severity})
+        for cell in cells
+        if cell.family == "corruptions"
+        for severity in (1, 2, 3)
+    ]
 
 
 def answers_to(cell, data):
@@ -82,5 +95,5 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=100)
     given = parser.parse_args()
     staysharp.tune_process()
-    cells = [cell for cell in HALVES[given.half] if cell.model in (given.models or [cell.model])]
+    cells = cells_of(given.half, given.models)
     show((answers_to(cell, given.data) for cell in cells), given.labels, given.repeats)

@@ -17,6 +17,7 @@ from PIL import Image
 from staysharp import cli
 
 COMMON = "--model mine.py:colours --batch-size 4 --device cpu"
+COMPARISON = ["adapted", "skipped", "frozen_class_index", "frozen_class_name", "frozen_confidence"]
 # Its logits are the picture's normalized mean red, green and blue, times four.
 PLUGIN = """
 from torch import nn
@@ -58,6 +59,13 @@ def drifting(count, shifts=()):
     images = np.random.default_rng(0).integers(0, 256, (count, 4, 4, 3), dtype=np.uint8)
     images[np.searchsorted(shifts, range(count), "right") % 2 == 1] //= 8
     return images
+
+
+def tinted(count=30):
+    """Image i is of class i % 3, under a purple light in which the frozen model calls green ones red."""
+    images = np.random.default_rng(0).integers(0, 9, (count, 4, 4, 3), dtype=np.uint8)
+    images[range(count), ..., np.arange(count) % 3] += 80
+    return images + np.uint8([120, 0, 100])
 
 
 def pack(name, members, mode="w"):

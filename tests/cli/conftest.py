@@ -10,21 +10,39 @@ from staysharp import cli
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Runs the command in a folder with 12 frames, and returns its output if it exits as expected."""
+def command(tmp_path, monkeypatch, capsys):
+    """Runs `staysharp` in a folder with 12 frames, and returns what it printed if it exits as expected."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(staysharp, "tune_process", lambda: None)
     Path("mine.py").write_text(PLUGIN)
     for index in range(12):
         paint(f"in/frame_{index}.png", index % 3, index)
 
-    def run(arguments="", folder="in", status=0, stdin=b""):
+    def command(arguments, status=0, stdin=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        monkeypatch.setattr(sys, "argv", f"staysharp run {folder} {COMMON} {arguments}".split())
+        monkeypatch.setattr(sys, "argv", f"staysharp {arguments}".split())
         with pytest.raises(SystemExit) as stop:
             cli.main()
-        out, err = capsys.readouterr()
-        assert stop.value.code == status, err
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed.err
+        return printed
+
+    return command
+
+
+@pytest.fixture
+def run(command):
+    def run(arguments="", folder="in", status=0, stdin=b""):
+        out, err = command(f"run {folder} {COMMON} {arguments}", status, stdin)
         return err if status else " ".join(out.split())
 
     return run
+
+
+@pytest.fixture
+def audit(command):
+    def audit(arguments, predictions="predictions.csv", status=0):
+        out, err = command(f"audit {predictions} --device cpu {arguments}", status)
+        return err if status else " ".join(out.split())
+
+    return audit

@@ -70,7 +70,8 @@ def test_the_sample_is_seeded_and_follows_no_cycle():
 def test_class_folders_keep_their_shares(calibrate):
     folders(red=60, green=20)
     summary = calibrate("clean --images 40")
-    assert "Images: 40 of 80 Labels: used Classes: 1 of 3 have no images: 'blue'" in summary
+    assert "Images: 40 of 80 Labels: used Estimates: runs with this reference estimate" in summary
+    assert "Classes: 1 of 3 have no images: 'blue'" in summary
     assert counts() == [30, 10, 0]
 
 
@@ -193,7 +194,6 @@ def test_a_run_resumes_only_with_the_same_reference(run, option, kind):
         ("--reference a.reference --output a.reference --overwrite", "named twice"),
         ("--option reference=a.reference --state ./a.reference", "named twice"),
         ("--reference a.reference --option reference=b.reference", "given twice"),
-        ("--reference a.reference --method tent", "reference"),
         ("--reference absent", "no reference"),
         ("--class-shares most,few", "0.97,0.03"),
         ("--class-shares 0.9,0.1", "3 classes"),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from run_kit import column, film, paint, rows
+from run_kit import COMPARISON, column, film, paint, rows
 
 from staysharp.apps.run.loop import Predictor
 from staysharp.cli.options import model_overrides, parse_settings
@@ -19,7 +19,15 @@ from staysharp.spreadsheet import as_text
 def test_rows_and_summary(run):
     Image.new("RGB", (9, 7), "blue").save("in/frame_12.png")
     summary = run("--method source --precision float32")
-    assert list(rows()[0]) == ["file", "class_index", "class_name", "confidence", "reset", "error"]
+    assert list(rows()[0]) == [
+        "file",
+        "class_index",
+        "class_name",
+        "confidence",
+        "reset",
+        "error",
+        *COMPARISON,
+    ]
     assert column("file") == [f"frame_{index}.png" for index in range(13)]
     assert column("class_name") == ["red", "green", "blue"] * 4 + ["blue"]
     assert float(rows()[12]["confidence"]) == pytest.approx(np.e**4 / (np.e**4 + 2), abs=1e-4)
@@ -36,7 +44,7 @@ def test_top_k_as_csv_and_as_json_lines(run):
     run("--method source --precision float32 --top-k 2", "two")
     run("--method source --precision float32 --top-k 9 --output p.jsonl", "two")
     expected = np.exp([4, 0.8, 0]) / np.exp([4, 0.8, 0]).sum()
-    assert list(rows()[0])[5:] == ["error", "class_index_2", "class_name_2", "confidence_2"]
+    assert list(rows()[0])[5:] == ["error", "class_index_2", "class_name_2", "confidence_2", *COMPARISON]
     assert column("class_name_2") == ["red", ""]
     assert float(column("confidence_2")[0]) == pytest.approx(expected[1], abs=1e-5)
     good, bad = map(json.loads, Path("p.jsonl").read_text().splitlines())
@@ -57,7 +65,7 @@ def test_unreadable_files_keep_their_rows_and_change_no_other(run):
     Path("in/notes.txt").write_text("hello")
     summary = run("--method tent")
     assert [row for row in rows() if not row["error"]] == rows("clean.csv")
-    assert list(rows()[2].values()) == ["frame_1a.png", "", "", "", "0", "empty file"]
+    assert list(rows()[2].values()) == ["frame_1a.png", "", "", "", "0", "empty file", "0", "0", "", "", ""]
     assert "not an image" in rows()[7]["error"]
     assert "truncated" in rows()[14]["error"]
     assert "Images: 12 Unreadable: 3" in summary

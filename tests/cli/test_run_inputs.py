@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from run_kit import column, drifting, film, pack, rows, start, status_of
+from run_kit import COMPARISON, column, drifting, film, pack, rows, start, status_of
 
 from staysharp.apps.run.frames import MOST_UNREADABLE, Frame, in_batches
 from staysharp.apps.run.inputs import videos
@@ -46,7 +46,7 @@ def test_video_rows_name_the_frame_and_its_time(run, expected):
     Path("a_b.MOV").rename("a:b.MOV")  # FFmpeg would take this name for an address
     run(LEARNING, "a:b.MOV")
     assert answers() == expected
-    assert list(rows()[0])[5:] == ["error", "frame", "time"]
+    assert list(rows()[0])[5:] == ["error", "frame", "time", *COMPARISON]
     assert [rows()[5][name] for name in ("file", "frame", "time")] == ["a:b.MOV", "5", "1.250000"]
 
 

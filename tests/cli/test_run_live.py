@@ -148,12 +148,13 @@ def test_certificates_are_checked(run, scheme, monkeypatch):
 
 
 def test_ctrl_c_ends_with_the_summary_and_the_state_goes_on(run):
+    handler = signal.getsignal(signal.SIGINT)
     with camera() as server:
         with before_call(Predictor, "__call__", 2, lambda: signal.raise_signal(signal.SIGINT)):
             summary = run("--state s", server.address)
         earlier = rows()
         assert f"Images: {len(earlier)} " in summary
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        assert signal.getsignal(signal.SIGINT) is handler
         summary = run("--state s --max-frames 3", server.address.replace(TOKEN, "renewed"))
         assert "exists already" in run("--state s --stride 2", server.address, status=1)
     assert f"Images: {len(earlier) + 3} " in summary

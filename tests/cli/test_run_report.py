@@ -1,22 +1,21 @@
-import base64
-import io
 import json
 import re
 from dataclasses import asdict
+from html import unescape
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from browser import shown_in_chromium
-from PIL import Image
-from run_kit import column, drifting, rows
+from run_kit import COMMON, drifting, rows, tinted
 
 from staysharp.apps.run import history
 from staysharp.apps.run.frames import Frame
 from staysharp.apps.run.loop import Answer, Predictor
 from staysharp.apps.run.rows import Guess, Row
-from staysharp.core.step_report import StepReport
+from staysharp.monitor.alerts import SHIFTED
+from staysharp.monitor.health import Estimate, Health
 
 REPORTING = "--batch-size 64 --report r.html"
 
@@ -27,7 +26,7 @@ def page():
 
 def traces():
     figures = map(json.loads, re.findall(r'<script type="application/json">(.*?)</script>', page()))
-    return {trace["name"]: trace for figure in figures for trace in figure["data"]}
+    return {trace["name"]: trace for figure in figures for trace in figure["data"] if "name" in trace}
 
 
 def thumbnails():
@@ -35,41 +34,37 @@ def thumbnails():
 
 
 @pytest.mark.parametrize("method", ["auto", "tent"])
-def test_shifts_are_found_and_shown(run, method):
-    np.save("a.npy", drifting(768, [320, 576]))
-    run(f"--method {method} --batch-size 64 --output plain.csv", "a.npy")
-    run(f"--method {method} {REPORTING}", "a.npy")
-    assert rows() == rows("plain.csv")
-    assert re.findall(r"After (\d+) frames", page()) == ["384", "640"]
-    pictures = [np.mean(Image.open(io.BytesIO(base64.b64decode(data)))) for data, _ in thumbnails()]
-    assert [brightness > 60 for brightness in pictures] == [True, True, False, False, False, True]
-    assert thumbnails()[2][1] == "a.npy, frame 383"
-    confidences = np.array(column("confidence"), float).reshape(12, 64).mean(1)
-    assert traces()["This run"]["y"] == pytest.approx(100 * confidences, abs=0.01)
-    unchanged = np.diff([-1, *map(int, column("class_index"))]) == 0
-    assert traces()["Class unchanged"]["y"] == pytest.approx(
-        100 * unchanged.reshape(12, 64).mean(1), abs=0.01
-    )
-    assert sum(traces()["Reset"]["customdata"]) == column("reset").count("1") == 2 * (method == "auto")
-    assert method == "auto" or traces()["Updates so far"]["y"] == list(range(13))
-    assert 64 < int(re.search(r"(\d+) compared images", page())[1]) < 128
+def test_a_shift_is_shown_and_the_page_changes_no_answer(run, command, method):
+    np.save("clean.npy", drifting(1200)[768:])
+    command(f"calibrate clean.npy {COMMON} --output a.reference")
+    np.save("a.npy", drifting(768, [320]))
+    run(f"--method {method} --reference a.reference --batch-size 64 --output plain.csv", "a.npy")
+    summary = run(f"--method {method} --reference a.reference {REPORTING}", "a.npy")
+    assert [[*row.values()][:9] for row in rows()] == [[*row.values()][:9] for row in rows("plain.csv")]
+    verdict = re.search(r'</h1>\s*<noscript>.*</noscript>\s*<p class="verdict">(.*?)</p>', page())[1]
+    assert unescape(verdict) == summary.partition("Verdict: ")[2]
+    assert re.findall("<h3>(.*?)</h3>", page())[:4] == [
+        "Accuracy",
+        "Class rates",
+        "Alerts",
+        "Changed answers",
+    ]
+    assert "There is no estimate" in page()
+    assert not re.search(r"auto\+|weights", page())
+    start = int(re.search(r"The input has shifted: .*?From image (\d+) to", page())[1])
+    assert 320 < start <= 512
+    assert f"a.npy, frame {start - 1}" in [title for _, title in thumbnails()]
 
 
-def test_a_shift_in_mid_block_is_shown_once(run):
-    np.save("a.npy", drifting(512, [340]))
-    run(f"--method source {REPORTING}", "a.npy")
-    shift, threshold = (np.array(traces()[name]["y"]) for name in ("Shift", "Threshold"))
-    assert (shift > threshold).sum() == 1
-    assert re.findall(r"After (\d+) frames", page()) == ["384"]
-
-
-def test_agreement_is_that_of_the_two_outputs(run):
-    np.save("a.npy", drifting(128) // np.uint8([1, 2, 4]))
-    run("--method source --output frozen.csv", "a.npy")
-    run(f"--method bn --compare-frozen {REPORTING}", "a.npy")
-    same = np.array(column("class_index")) == [row["class_index"] for row in rows("frozen.csv")]
-    assert 0.1 < same.mean() < 0.9
-    assert traces()["Same class"]["y"] == pytest.approx(100 * same.reshape(2, 64).mean(1), abs=0.01)
+def test_changed_answers_are_counted_and_pictured(run):
+    np.save("a.npy", tinted(120))
+    run("--method bn --compare-frozen --batch-size 30 --report r.html", "a.npy")
+    assert "Adapting changed 33.3% of the answers." in page()
+    assert set(traces()["Answer changed"]["y"]) == {33.33}
+    assert traces()["green 33.3%"]["y"][-1] == 33.33
+    shown = re.findall(r"Adapted: <b>(\w+), \d+%</b></div><div>Frozen: <b>(\w+).*?frame (\d+)", page())
+    assert len(shown) == history.MOST_EXAMPLES
+    assert {(own, frozen, int(frame) % 3) for own, frozen, frame in shown} == {("green", "red", 1)}
 
 
 @pytest.mark.parametrize("method", ["auto", "tent"])
@@ -101,26 +96,36 @@ def test_a_live_page_says_that_it_is_not_final(run):
     assert "has not ended" in page()
 
 
-def test_history_is_bounded_and_keeps_totals_and_the_strongest_shifts():
-    record, pixels = history.History(), torch.zeros(3, 4, 4).byte()
+def test_history_is_bounded_and_keeps_totals_and_the_first_and_last_alerts():
+    record, frame = history.History(), Frame("a", pixels=torch.zeros(3, 4, 4).byte())
+    answer = Answer([Row(frame, [Guess(0, 0.5)], frozen=Guess(1, 0.5), adapted=True)] * 32)
     for batch in range(2000):
-        signals = {"shift": float(batch * (batch % 5 == 0)), "shift_threshold": 1500.0}
-        row = Row(Frame("a", pixels=pixels, number=batch), [Guess(0, 0.5)])
-        record.add(Answer([row] * 32, torch.zeros(1), StepReport(signals=signals)), measures_shift=True)
+        record.add(answer, pictures=True)
+        accuracy = Estimate(0.9 if batch < 1000 else 0.5, 0, 1)
+        health = Health(1024, accuracy, class_rates=(1, 0), alerts=(SHIFTED,) * (batch % 20 == 0))
+        record.read(health, frame, None, pictures=True)
     total = history.merged(record.bins)
-    assert history.MOST_BINS / 2 < len(record.bins) <= history.MOST_BINS
-    assert (total["images"], total["confidence"], total["shifts"], total["shift"]) == (64000, 32000, 99, 1995)
-    assert [shift["shift"] for shift in record.shifts] == list(range(1700, 2000, 5))
-    assert len(json.dumps(asdict(record))) < 300_000
+    assert all(
+        history.MOST_BINS / 3 < len(each) <= history.MOST_BINS for each in (record.bins, record.readings)
+    )
+    assert (total["images"], total["adapted"], record.raised, record.changed()) == (64000, 64000, 100, 1)
+    assert record.estimate("accuracy") == pytest.approx(0.7, abs=0.01)
+    assert [each["start"] // 640 for each in record.alerts] == [*range(20), *range(60, 100)]
+    assert len(json.dumps(asdict(record))) < 400_000
 
 
-def test_chromium_draws_the_page_and_names_stay_text(run, tmp_path):
+def test_chromium_draws_the_page_and_names_stay_text(run, command, tmp_path):
     name = "<b&amp;id=loose>.npy"
-    np.save(name, drifting(512, [320]))
-    run(REPORTING, name)
+    Path("names.txt").write_text("<i>red\ngreen\nblue\n")
+    clean = drifting(320)
+    np.savez("clean.npz", images=clean, labels=clean.mean((1, 2)).argmax(1))
+    command(f"calibrate clean.npz {COMMON} --output a.reference")
+    np.save(name, np.concatenate([clean, tinted(300)]))
+    run(f"{REPORTING} --method bn --reference a.reference --class-names names.txt", name)
     shown = shown_in_chromium(Path("r.html").resolve(), tmp_path)
-    assert shown.count('data-state="drawn"') == 5
-    assert shown.count("<figcaption>&lt;b&amp;amp;id=loose&gt;.npy, frame") == 3
-    assert "<b&amp" not in shown
+    assert shown.count('data-state="drawn"') == 3
+    assert "<figcaption>&lt;b&amp;amp;id=loose&gt;.npy, frame" in shown
+    assert not re.search("<b&amp|<i>", shown)
     legends = set(re.findall(r'class="legendtext"[^>]*>([^<]*)</text>', shown))
-    assert {"This run", "Frozen model", "Same class", "Shift", "Threshold", "Reset", "Adapted"} <= legends
+    assert {"Adapted, estimated", "Frozen, estimated", "Answer changed"} <= legends
+    assert any(each.startswith("&lt;i&gt;red") for each in legends)

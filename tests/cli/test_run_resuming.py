@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import shutil
 import signal
@@ -45,7 +46,7 @@ def test_every_input_resumes_from_rows_that_outran_the_state(run, source):
     [(job, "write_report", ""), (delivery, "publishing", ""), (job, "replacing", "--shuffle")],
 )
 def test_a_stop_after_the_last_save_only_leaves_the_files_to_write(run, owner, name, shuffle):
-    run(f"{LEARNING} {shuffle} --output whole.csv")
+    run(f"{LEARNING} {shuffle} --output whole.csv --report whole.html")
     with interrupting(owner, name, 1):
         run(f"{SAVING} {shuffle} --report r.html", status=130)
     assert not OUTPUT.exists()
@@ -87,7 +88,7 @@ def test_kills_at_random_moments_change_nothing(run, arguments):
 def test_writes_that_fail_lose_nothing(run):
     np.save("a.npy", drifting(400))
     command = "--method tent --top-k 3 --format jsonl --batch-size 16"
-    run(f"{command} --output whole.jsonl", "a.npy")
+    run(f"{command} --output whole.jsonl --report whole.html", "a.npy")
     command += " --state s --save-every 0 --report r.html"
     for limit, left in [
         (3000, None),
@@ -185,7 +186,7 @@ def test_a_state_file_that_does_not_fit_is_refused_and_kept(run):
 
 @pytest.fixture
 def version_1(run, monkeypatch):
-    """Two runs that version 1 left unfinished in /tmp/v1, moved here. Returns the list of their images."""
+    """Runs that versions 1 and 2 left unfinished in /tmp/v1, moved here. Returns the list of their images."""
 
     def read(metadata, origin, real=progress.Progress.read):
         return real(
@@ -200,7 +201,7 @@ def version_1(run, monkeypatch):
 @pytest.mark.usefixtures("version_1")
 def test_a_folder_resumes_from_version_1(run):
     command = "--precision float32 --state v1-folder.safetensors --report r.html --output folder.csv"
-    earlier = rows(next(Path().glob("*.partial")))
+    earlier = rows(next(Path().glob("folder.*.partial")))
     assert "bit_depth" in run(f"{command} --bit-depth 12", "classes", status=1)
     summary = run(command, "classes")
     assert "(resumed after 8 rows) Images: 12" in summary
@@ -221,3 +222,19 @@ def test_a_stream_resumes_from_version_1(run, version_1):
     )
     assert Path("live.csv").read_bytes().startswith(delivered)
     assert [row["file"] for row in rows("live.csv")] == version_1.decode().split()
+
+
+@pytest.mark.usefixtures("version_1")
+def test_a_run_of_version_2_keeps_its_columns_and_its_shifts(run, audit):
+    np.save("a.npy", drifting(320, [128]))
+    os.utime("a.npy", (0, 0))
+    earlier = next(Path().glob("array.csv.*.partial")).read_bytes()
+    command = (
+        "--precision float32 --batch-size 64 --state v2-array.safetensors --report r.html --output array.csv"
+    )
+    assert "resumed after 256 rows" in run(command, "a.npy")
+    assert Path("array.csv").read_bytes().startswith(earlier)
+    assert {line.count(",") for line in Path("array.csv").read_text().splitlines()} == {6}
+    assert [row["frame"] for row in rows("array.csv")] == list(map(str, range(320)))
+    assert "a.npy, frame 191</figcaption>" in Path("r.html").read_text()
+    assert "10 of 320 rows" in audit("--pick 10", "array.csv")

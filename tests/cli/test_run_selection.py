@@ -69,7 +69,7 @@ def test_calibrate_crops_alike(monkeypatch, capsys):
     assert "outside the picture" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, progress.VERSION])
 def test_resuming_notices_each_change(run, version):
     command = "--state s --save-every 0"
     Path("l.csv").write_text(TABLE)
@@ -78,7 +78,12 @@ def test_resuming_notices_each_change(run, version):
     if version == 2:
         saved = storage.read("s")
         values = json.loads(saved["metadata"][progress.KEY]) | {"version": 2}
-        for part, keys in (("command", "stride roi labels"), ("summary", "dropped reconnections")):
+        values["history"] = {"frames": 0, "width": 32, "bins": [], "shifts": [], "recent": []}
+        del values["brief"]
+        for part, keys in (
+            ("command", "stride roi labels shadow"),
+            ("summary", "dropped reconnections adapted"),
+        ):
             for key in keys.split():
                 del values[part][key]
         storage.write("s", saved | {"metadata": {progress.KEY: json.dumps(values)}})

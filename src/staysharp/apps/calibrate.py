@@ -16,7 +16,9 @@ from staysharp.zoo import Classifier, Preprocessing
 
 MOST_LISTED = 10
 CAN_ESTIMATE = "runs with this reference estimate their accuracy"
-CANNOT_ESTIMATE = "runs with this reference cannot estimate accuracy. That takes labels: class folders, or an npz file with them"
+CANNOT_ESTIMATE = (
+    "runs with this reference cannot estimate accuracy. That takes class folders, or an npz with labels"
+)
 
 
 def spread(total: int, count: int, seed: int) -> set[int]:

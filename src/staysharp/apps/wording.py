@@ -20,12 +20,13 @@ def points(gain: Estimate) -> str:
     return f"{value:+.1f} points" + ("" if low == high else f" ({low:+.1f} to {high:+.1f})")
 
 
-def verdict(gain: Estimate, evidence: str) -> str:
-    """A sentence without its full stop. It is firm only where the interval leaves out 0."""
+def verdict(gain: Estimate, evidence: str, *, measured: bool = True) -> str:
+    """A sentence without its full stop. It is firm only where labels give an interval that leaves out 0."""
     if max(-gain.low, gain.high) < NEGLIGIBLE:
         finding = "Adapting makes next to no difference"
     elif gain.low > 0 or gain.high < 0:
-        finding = "Adapting helps" if gain > 0 else "Adapting does harm"
+        firm, guarded = ("helps", "help") if gain > 0 else ("does harm", "do harm")
+        finding = f"Adapting {firm}" if measured else f"Adapting seems to {guarded}"
     else:
         finding = "It is not clear whether adapting helps"
     return f"{finding}: {points(gain)} of accuracy against the frozen model, {evidence}"

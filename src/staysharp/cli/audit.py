@@ -14,7 +14,7 @@ def command(
         Path, Argument(help="The output of a finished run, with its .run.json beside it.")
     ],
     pick: Annotated[
-        int | None, Option(metavar="N", min=2, max=1000, help="Choose this many rows to label, such as 50.")
+        int | None, Option(metavar="N", min=4, max=1000, help="Choose this many rows to label, such as 50.")
     ] = None,
     output: Annotated[
         Path | None,
@@ -58,7 +58,7 @@ def command(
         options.show(lines)
     if labels:
         filled = read_labels(labels, run)
-        options.show(scoring.lines(filled, run.classifier.class_names))
+        options.show(scoring.lines(filled, run.classifier))
         options.show(scoring.teach(run, filled, state) if state else ())
     if run.newer:
         options.show(

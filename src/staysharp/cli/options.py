@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option, echo
 
@@ -14,8 +14,6 @@ from staysharp.errors import OptionError, look_up
 if TYPE_CHECKING:
     import torch
 
-
-T = TypeVar("T")
 
 MODEL_HELP = (
     "timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, or with --weights one of cifar10-resnet20, "
@@ -152,7 +150,7 @@ def _value(text: str) -> Any:
     return words.get(text.lower(), text)
 
 
-def _numbers(option: str, text: str | None, kind: Callable[[str], T], example: str) -> list[T] | None:
+def _numbers[T](option: str, text: str | None, kind: Callable[[str], T], example: str) -> list[T] | None:
     if text is None:
         return None
     try:

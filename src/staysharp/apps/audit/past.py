@@ -43,8 +43,8 @@ class PastRun:
                 for each in fields(AdapterSettings)
                 if each.name in self._given
             }
-            paths = {name: Path(known[name]) for name in ("weights", "source_data") if known.get(name)}
-            self.settings = AdapterSettings(**known | paths | {"device": device})
+            known |= {name: Path(known[name]) for name in ("weights", "source_data") if known.get(name)}
+            self.settings = replace(AdapterSettings(**known), device=device)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
             raise StateError(f"{record} is damaged ({error}).") from error
         if self.settings.runtime != "torch":
@@ -103,20 +103,18 @@ class PastRun:
         for position, frame in enumerate(source.unloaded()):
             name = self._written(frame.name)
             if found := wanted.get(key := name if by_name else position):
-                named = (
-                    Path(frame.name) in inputs
-                )  # the record has such paths resolved, and the rows as typed
-                if frame.error or frame.number != found[2] or not (named or _same_end(name, found[1])):
-                    break
+                place, file, number = found
+                # The record has the paths of named files resolved, and the rows have them as typed.
+                same = Path(frame.name) in inputs or _same_end(name, file)
+                if frame.error or frame.number != number or not same:
+                    raise _changed(file)
                 files = [inputs[0] / frame.name] if by_name else inputs
                 self.newer = self.newer or next((f for f in files if f.stat().st_mtime > self._ended), None)
-                yield found[0], frame
+                yield place, frame if by_name else replace(frame, name=file)
                 del wanted[key]
                 if not wanted:
                     return
-        raise InputError(
-            f"The input has changed since the run: {next(iter(wanted.values()))[1]!r} is not as it was."
-        )
+        raise _changed(next(iter(wanted.values()))[1])
 
     def require_files(self) -> None:
         if self._given.get("address") or self._given["inputs"] == ["-"]:
@@ -155,6 +153,10 @@ class PastRun:
             if self._given["format"] == "csv"
             else name
         )
+
+
+def _changed(file: str) -> InputError:
+    return InputError(f"The input has changed since the run: {file!r} is not as it was.")
 
 
 def _guess(cells: Cells, prefix: str) -> Guess | None:

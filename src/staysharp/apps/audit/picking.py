@@ -1,6 +1,7 @@
 """`--pick`: from a run to a CSV file and a page to label in."""
 
 import csv
+import shlex
 from array import array
 from collections.abc import Callable
 from dataclasses import replace
@@ -64,18 +65,20 @@ def pick(
         "cells": classes,
         "unclear": unclear,
     }
-    content |= {"names": run.classifier.class_names, "run": str(run.path), "file": output.name}
+    content |= {"names": run.classifier.class_names, "run": shlex.quote(str(run.path)), "file": output.name}
     sample.save(run)
     with output.open("x", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         csv.writer(file).writerows([HEADER, *([*item["cells"], ""] for item in items)])
     page.write_text(shell.filled("labelling.html", content=shell.as_json(content)), encoding="utf-8")
     changed, pool = sum(each.adapted != each.frozen for each in picks), design.same + design.changed
     basis = f", going by {pool:,} rows drawn at random" if pool < rows else ""
+    command = shlex.join(["staysharp", "audit", str(run.path), "--labels", str(output)])
     return [
         ("Changed", f"{design.changed / pool:.1%} of the answers differ from the frozen model's{basis}"),
         ("Picked", f"{len(picks):,} of {rows:,} rows, {changed:,} of them with a changed answer"),
-        ("Label", f"in {page}, or in the last column of {output}. Go from the top, and stop when you like"),
-        ("Then", f"staysharp audit {run.path} --labels {output}"),
+        ("Label", f"in the last column of {output}, or in {page}, which saves a copy to pass instead"),
+        ("Order", "go from the top, and stop when you like"),
+        ("Then", command),
     ]
 
 

@@ -1,6 +1,6 @@
 """`--labels`: what the labels say, and an adapter that learns from them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -11,11 +11,12 @@ from staysharp.apps.audit.findings import Recall, findings
 from staysharp.apps.audit.past import PastRun
 from staysharp.apps.audit.sheet import Filled
 from staysharp.apps.run.destinations import locked, require_writable
+from staysharp.zoo import Classifier
 
-MOST_LISTED, LESSON = 20, 256
+LESSON = 256
 
 
-def lines(filled: Filled, names: Sequence[str] | None) -> Iterator[tuple[str, str]]:
+def lines(filled: Filled, classifier: Classifier) -> Iterator[tuple[str, str]]:
     design, count = filled.sample.design, sum(label is not None for label in filled.labels)
     found = findings(design, filled.labels)
     unclear = f"; {filled.unclear} unclear, and left out" if filled.unclear else ""
@@ -30,7 +31,7 @@ def lines(filled: Filled, names: Sequence[str] | None) -> Iterator[tuple[str, st
         yield "Frozen", wording.percent(found.frozen_accuracy)
     if found.gain is not None:
         yield "Gain", wording.points(found.gain)
-    yield from (("Recall", line) for line in _recalls(found.recalls, names))
+    yield from (("Recall", line) for line in _recalls(found.recalls, classifier))
     if found.gain is not None:
         yield "Verdict", wording.verdict(found.gain, f"going by {count} label{'s' * (count != 1)}") + "."
 
@@ -57,11 +58,11 @@ def teach(run: PastRun, filled: Filled, state: Path) -> Iterator[tuple[str, str]
         yield "Note", "The labels show that adapting does harm, so the frozen model answers from now on."
 
 
-def _recalls(recalls: dict[int, Recall], names: Sequence[str] | None) -> Iterator[str]:
+def _recalls(recalls: dict[int, Recall], classifier: Classifier) -> Iterator[str]:
     """The classes that are most surely weak come first."""
     ranked = sorted(recalls.items(), key=lambda item: item[1].adapted.high)
-    for index, (count, adapted, frozen) in ranked[:MOST_LISTED]:
-        name, basis = wording.class_name(index, names), f"{count} label{'s' * (count != 1)}"
+    for index, (count, adapted, frozen) in ranked:
+        name, basis = wording.class_name(index, classifier.class_names), f"{count} label{'s' * (count != 1)}"
         yield f"{name}: {wording.percent(adapted)}, frozen {wording.percent(frozen)}, from {basis}"
-    if len(ranked) > MOST_LISTED:
-        yield f"{len(ranked) - MOST_LISTED} more classes, none with a lower upper bound"
+    if 0 < len(ranked) < classifier.class_count:
+        yield f"unknown for {classifier.class_count - len(ranked):,} of the classes, which no label names"

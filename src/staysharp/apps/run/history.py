@@ -92,7 +92,7 @@ class History:
             self.recent = [*self.recent[-2:], _thumbnail(frame)]
         if len(self.readings) > 1 and previous - self.readings[-2]["at"] < self.spacing:
             self.readings.pop()
-        self.readings.append(_reading(health) | {"at": self.frames})
+        self.readings.append(reading(health, self.frames))
         if len(self.readings) > MOST_BINS:
             self.readings, self.spacing = self.readings[::-2][::-1], 2 * self.frames // MOST_BINS
         lasting = {
@@ -146,11 +146,12 @@ class History:
             self.examples = sorted(self.examples, key=lambda each: each["lot"])[:MOST_EXAMPLES]
 
 
-def _reading(health: Health) -> Json:
+def reading(health: Health, at: int) -> Json:
     estimates = {name: getattr(health, name) for name in ESTIMATES}
     rates = Counter(dict(enumerate(health.class_rates)))
     kept = {*dict(rates.most_common(MOST_RATES)), *(alert.class_index for alert in health.alerts)}
     return {name: None if e is None else [e.value, e.low, e.high] for name, e in estimates.items()} | {
+        "at": at,
         "span": health.images,
         "changed": health.changed,
         "rates": {str(index): round(rate, 4) for index, rate in rates.items() if index in kept},

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from staysharp.apps.run.frames import Cursor, Source
-from staysharp.apps.run.history import History
+from staysharp.apps.run.history import History, reading
 from staysharp.apps.run.output import Extent, measure
 from staysharp.apps.run.rows import JsonLines
 from staysharp.apps.run.scores import Scores
@@ -17,6 +17,7 @@ from staysharp.class_metrics import Confusion
 from staysharp.core.state import differences
 from staysharp.errors import InputError, StateError
 from staysharp.monitor.alerts import SHIFTED
+from staysharp.monitor.health import Health
 
 KEY, VERSION = "staysharp-run", 4
 
@@ -74,7 +75,7 @@ class Progress:
 
 
 def _history_from_3(history: dict[str, Any], summary: dict[str, Any]) -> dict[str, Any]:
-    """Its shifts become alerts. A run without a report had no history."""
+    """Its shifts become alerts, and nothing is known of its health. A run without a report had no history."""
     frames = history["frames"] or summary["images"] + summary["unreadable"]
     alerts = [
         vars(SHIFTED)
@@ -84,7 +85,14 @@ def _history_from_3(history: dict[str, Any], summary: dict[str, Any]) -> dict[st
     ]
     kept = {name: history[name] for name in ("width", "recent")}
     bins = history["bins"] or [{"frames": frames}]
-    return kept | {"frames": frames, "bins": bins, "alerts": alerts, "raised": len(alerts)}
+    readings = [reading(Health(), frames)]
+    return kept | {
+        "frames": frames,
+        "bins": bins,
+        "readings": readings,
+        "alerts": alerts,
+        "raised": len(alerts),
+    }
 
 
 def resume(

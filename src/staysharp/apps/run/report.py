@@ -29,6 +29,7 @@ def blocks(
 ) -> Iterator[str]:
     history, scores = progress.history, progress.scores
     yield f'<p class="verdict">{escape(verdict(progress, settings))}</p>'
+    yield shell.note("The frozen model is yours as it was trained. The adapted one follows the input.")
     if not progress.finished:
         yield shell.warning("This run has not ended. The page shows it so far.")
     if settings.shadow:
@@ -41,7 +42,11 @@ def blocks(
     yield from _changes(history, names, sampled=not settings.compares_all)
     if scores and scores.own.counts:
         yield _scores(scores, names)
-    listed = "".join(f"<dt>{escape(name)}</dt><dd>{escape(value)}</dd>" for name, value in facts)
+    listed = "".join(
+        f"<dt>{escape(name)}</dt><dd>{escape(value)}</dd>"
+        for name, value in facts
+        if progress.summary.labelled or name != "Accuracy"
+    )
     yield f"<h3>The run</h3><dl>{listed}</dl>"
 
 
@@ -51,7 +56,11 @@ def write_report(path: Path, title: str, page: Iterable[str]) -> None:
 
 
 def _accuracy(progress: Progress, settings: Settings) -> Iterator[str]:
-    history, data, remarks = progress.history, [], []
+    history, summary, data, remarks = progress.history, progress.summary, [], []
+    if summary.labelled:
+        remarks.append(
+            f"By the labels, {summary.correct / summary.labelled:.1%} of the adapted answers are right."
+        )
     for name, title, colour in (("accuracy", "Adapted", BLUE), ("frozen_accuracy", "Frozen", ORANGE)):
         if readings := [each for each in history.readings if each[name]]:
             at = [each["at"] for each in readings]
@@ -59,15 +68,21 @@ def _accuracy(progress: Progress, settings: Settings) -> Iterator[str]:
             band = {"mode": "none", "fill": "toself", "fillcolor": f"{colour}26", "hoverinfo": "skip"}
             group = {"legendgroup": name}
             data.append(plots.line(at + at[::-1], low + high[::-1]) | band | group | {"showlegend": False})
-            data.append(plots.line(at, value) | _look(f"{title}, estimated", colour) | group)
+            data.append(
+                plots.line(at, value)
+                | _look(f"{title}, estimated", colour)
+                | group
+                | {"zorder": int(colour == BLUE)}
+            )
     if data:
         remarks += [
-            f"Over the run: {value}."
+            f"Estimated over the run: {value}."
             for _, value in lines(progress, settings)
             if history.estimate("accuracy")
         ]
         remarks.append("Each estimate is of the last 1,000 or so images, so it lags behind a sudden change.")
-    else:
+        remarks.append("It rests on confidence, and can miss a model that is sure and wrong.")
+    elif not summary.labelled:
         remarks.append(f"There is no estimate. {wanting(settings)}.")
     for prefix, title, colour in (("", "Adapted", BLUE), ("frozen_", "Frozen", ORANGE)):
         if merged(history.bins).get(f"{prefix}labelled"):
@@ -119,21 +134,24 @@ def _changes(history: History, names: Names, *, sampled: bool) -> Iterator[str]:
     if not (total.get("adapted") or history.examples):
         yield shell.heading("Changed answers", "None: the frozen model gave every answer.")
         return
-    remark = "Adapted images were answered by the adapted model. Changed ones got another class than the frozen model's."
-    kinds = [("Adapted", "adapted", BLUE)]
+    remark = "An answer has changed if the frozen model gives another class."
+    kinds = [("Adapting was on", "adapted", BLUE)]
     if total.get("skipped"):
-        remark += " Skipped ones were blank or repeated, so they were answered but not learned from."
+        remark += " Skipped images were blank or repeated, so they were answered but not learned from."
         kinds.append(("Skipped", "skipped", GREY))
     data = [_share(bins, part, "images") | _look(name, colour) for name, part, colour in kinds]
     if total.get("compared"):
-        basis = f", going by the one in {SAMPLE} that was compared" if sampled else ""
+        basis = f", going by a sample of one image in {SAMPLE}" if sampled else ""
         remark = f"Adapting changed {history.changed():.1%} of the answers{basis}. {remark}"
         differing = [each | {"changed": each.get("compared", 0) - each.get("agreed", 0)} for each in bins]
-        data.append(_share(differing, "changed", "compared") | _look("Changed", RED))
+        data.append(_share(differing, "changed", "compared") | _look("Answer changed", RED))
     yield shell.heading("Changed answers", remark)
     yield _plot(data, history, "Share of images, %", 220, range=[-4, 104], dtick=25)
     if history.examples:
-        yield shell.note("Some of the changed answers, drawn at random. Which model is right?")
+        yield shell.heading(
+            "Where the models disagree",
+            "Drawn at random. To count which is right more often, use staysharp audit.",
+        )
         figures = (_example(each, names) for each in sorted(history.examples, key=lambda each: each["at"]))
         yield f'<div class="gallery">{"".join(figures)}</div>'
 

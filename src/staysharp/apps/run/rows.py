@@ -100,7 +100,7 @@ class Csv(JsonLines):
         return _line([*self._fields(empty), *further, *self._comparison(empty)])
 
     def record(self, row: Row) -> bytes:
-        guesses = row.given[1:] or [None] * (self.top_k - 1)
+        guesses: Sequence[Guess | None] = row.given[1:] or [None] * (self.top_k - 1)
         further = [value for guess in guesses for value in self._guess(guess).values()]
         return _line([*self._fields(row).values(), *further, *self._comparison(row).values()])
 

@@ -1,5 +1,6 @@
 """Whether adapting helped in a run, on the best evidence that the run has."""
 
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +25,7 @@ def verdict(progress: Progress, settings: Settings) -> str:
         exact = (summary.correct - summary.frozen_correct) / summary.labelled
         finding = wording.verdict(Estimate(exact, exact, exact), f"on {summary.labelled:,} labelled images")
     elif gain is not None:
-        finding = wording.verdict(gain, "by the model's own estimate")
+        finding = wording.verdict(gain, "by the model's own estimate", measured=False)
     else:
         did = f"changed about {changed:.0%} of the answers" if changed and changed >= 0.01 else "was at work"
         lack = "--compare-frozen" if summary.labelled else "labels"
@@ -37,9 +38,12 @@ def verdict(progress: Progress, settings: Settings) -> str:
 
 def wanting(settings: Settings) -> str:
     """What would give an estimate."""
-    audit = f", or label a few rows: staysharp audit {settings.output} --pick 50"
-    reference = "a --reference that staysharp calibrate made from labelled images"
-    return f"It takes {reference}, and a few dozen distinct images{audit if settings.record and not settings.live else ''}"
+    need = "It takes a --reference that staysharp calibrate made from labelled images"
+    if settings.reference:
+        need += ", and a few dozen distinct images"
+    if settings.live or not settings.record:
+        return need
+    return f"{need}. Or label a few rows: staysharp audit {shlex.quote(str(settings.output))} --pick 50"
 
 
 def lines(progress: Progress, settings: Settings) -> Iterator[tuple[str, str]]:
