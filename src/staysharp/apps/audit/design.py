@@ -5,20 +5,22 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from staysharp.domains import Array
 
 LEAST_CHANGED, MOST_CHANGED, PER_SHARE = 0.3, 0.8, 6
 RARE = 0.02
 GOLDEN = (math.sqrt(5) - 1) / 2
+Indices = NDArray[np.intp]
 
 
 class Answers(NamedTuple):
     """Both models' classes and confidences, for each row of a run or of a random part of it."""
 
-    adapted: Array
+    adapted: Indices
     confidence: Array
-    frozen: Array
+    frozen: Indices
     frozen_confidence: Array
 
 
@@ -64,9 +66,10 @@ def draw(answers: Answers, rows: int, count: int, random: np.random.Generator) -
     return Design(rows, len(same), len(changed), [pick for _, pick in sorted(placed)])
 
 
-def _within(answers: Answers, members: Array, count: int, random: np.random.Generator) -> list[Pick]:
+def _within(answers: Answers, members: Indices, count: int, random: np.random.Generator) -> list[Pick]:
     """Systematic sampling along thirds of confidence, then classes. Rare classes and doubt raise a row's chance."""
-    adapted, confidence, frozen, frozen_confidence = (each[members] for each in answers)
+    adapted, frozen = answers.adapted[members], answers.frozen[members]
+    confidence, frozen_confidence = answers.confidence[members], answers.frozen_confidence[members]
     classes = max(answers.adapted.max(), answers.frozen.max()) + 1
     own, other = (
         np.bincount(each, minlength=classes) / len(each) + RARE for each in (answers.adapted, answers.frozen)

@@ -103,7 +103,7 @@ def _drawn(weights: Array, random: np.random.Generator, rows: Array | int = 1) -
 
 
 def _missed(weights: Array, random: np.random.Generator) -> Array:
-    return np.append(0, random.gamma(PRIOR, max(weights @ weights / weights.sum() - 1, NONE), DRAWS))
+    return np.append(0, random.gamma(PRIOR, max(float(weights @ weights / weights.sum()) - 1, NONE), DRAWS))
 
 
 def _estimate(draws: Array) -> Estimate:
