@@ -3,11 +3,13 @@
 import http.client
 import io
 import json
+import re
 import subprocess
 import sys
 import threading
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -35,8 +37,16 @@ class Server:
         connection.request("GET", f"/streams/{name}")
         return json.load(connection.getresponse())
 
-    def megabytes(self):
-        return psutil.Process(self.process.pid).memory_info().rss / 1e6
+    def megabytes(self, field="VmRSS"):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(rf"{field}:\s+(\d+)", status)[1]) * 1024 / 1e6
+
+    def rest(self):
+        """Wait until no frame is left to learn from. Returns the megabytes in use then."""
+        process, calm = psutil.Process(self.process.pid), 0
+        while calm < 3:
+            calm = calm + 1 if process.cpu_percent(1) < 5 else 0
+        return self.megabytes()
 
 
 def shifted(pictures, kind):
@@ -73,7 +83,7 @@ class Camera:
                 connection.request("POST", f"/streams/{self.name}/predict", file)
                 response = connection.getresponse()
                 answer = json.load(response)
-            except ConnectionError:  # the server closes a connection that has been idle
+            except (ConnectionError, http.client.HTTPException):  # it was idle, or the server is killed
                 connection.close()
                 continue
             self.latencies.append(time.perf_counter() - began)

@@ -23,7 +23,7 @@ def main():
     parser = data_and_model(__doc__)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--cameras", type=int, default=8)
-    parser.add_argument("--rate", type=float, default=3, help="frames a second from each camera")
+    parser.add_argument("--rate", type=float, default=2, help="frames a second from each camera")
     arguments = parser.parse_args()
     pictures = np.load(arguments.data)["images"][:2000]
     lights = [shifted(pictures, kind) for kind in range(3)]

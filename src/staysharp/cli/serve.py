@@ -41,7 +41,7 @@ def command(
     class_shares: options.ClassShares = None,
     source_data: options.SourceData = None,
     top_k: Annotated[int, Option(min=1, help="How many of the likeliest classes each answer gives.")] = 1,
-    batch_size: Annotated[int, Option(min=1, help="The most streams that share a pass.")] = 16,
+    batch_size: Annotated[int, Option(min=1, help="The most streams that share a pass.")] = 8,
     save_every: Annotated[float, Option(metavar="SECONDS", min=0.1, help="Time between saves.")] = 30,
     idle_after: Annotated[
         float, Option(metavar="SECONDS", min=0.1, help="Evict a stream to --state-dir after this silence.")

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from staysharp.core.adapter import Adapter, own_modes
 from staysharp.domains.bank import Bank
-from staysharp.domains.updates import IDLE_BYTES
+from staysharp.domains.budget import RATE
+from staysharp.domains.updates import IDLE_BYTES, samples_wanted
 from staysharp.model.network import Inputs, Network, Pass
-from staysharp.model.outputs import join_rows, tensors_in
+from staysharp.model.outputs import tensors_in
 from staysharp.monitor.health import Health
-from staysharp.parts import held
 from staysharp.parts.batches import glance_at
-from staysharp.parts.deployment import answer, rows_of
+from staysharp.parts.deployment import Lane, answer, rows_of
 
 
 class Answer(NamedTuple):
@@ -32,29 +32,29 @@ class Answer(NamedTuple):
 class Member:
     """A stream's adapter, and what other threads may read of it without waiting while it learns."""
 
-    def __init__(self, adapter: Adapter, learning: threading.Lock, shares_passes: bool) -> None:
-        self._adapter, self._learning, self._shares_passes = adapter, learning, shares_passes
+    def __init__(self, adapter: Adapter, learning: threading.Lock) -> None:
+        self._adapter, self._learning = adapter, learning
         self._publish()
         self.camera = self._monitor.logbook.camera
         """Has seen every frame that was answered, whereas the adapter may be shown only some."""
 
-    def observe(self, images: Tensor, answers: Sequence[Answer]) -> bool:
-        """Learn from consecutive frames that `Fleet.predict` has answered. Return whether that made an update."""
-        answered = joined([each.result for each in answers]) if self._shares_passes else None
+    def observe(self, images: Tensor, passes: Sequence[Pass | None]) -> bool:
+        """Learn from answered frames, given what `Fleet.kept` left of each. Return whether its weights moved."""
+        engine, known = self._adapter._engine, [each for each in passes if each is not None]
         with self._changing():
-            report = self._adapter._engine.step(Inputs(images), learn=True, answered=answered)[1]
-        return report.updated
+            before = engine.student.weights
+            report = engine.step(Inputs(images), learn=True, answered=_joined(known) if known else None)[1]
+            return report.updated or not before.equal(engine.student.weights)
 
     def learn(self, images: Tensor, labels: Sequence[int]) -> None:
         with self._changing():
             self._adapter.learn(images, labels)
 
     def shed(self) -> None:
-        """Keep no more waiting images than a settled adapter does. Its next update then comes later."""
+        """Drop the images that it holds for its next review or update, which then comes later."""
         with self._adapter._transaction(keep=True):
-            state = self._adapter._engine.state
-            banks = {key: _shed(value) for key, value in self.snapshot.items() if isinstance(value, Bank)}
-            state.restore(self.snapshot | banks)
+            banks = {key: _emptied(value) for key, value in self.snapshot.items() if isinstance(value, Bank)}
+            self._adapter._engine.state.restore(self.snapshot | banks)
             self._publish()
 
     def health(self) -> Health:
@@ -67,7 +67,10 @@ class Member:
 
     def load(self, path: str | os.PathLike[str]) -> dict[str, str]:
         """As `Adapter.load`. It does not wait for another member's learning."""
+        state = self._adapter._engine.state
+        common = state.initial
         metadata = self._adapter.load(path)
+        state.initial |= {key: value for key, value in common.items() if _equal(value, state.initial[key])}
         self._publish()
         self.camera = self._monitor.logbook.camera
         return metadata
@@ -82,42 +85,56 @@ class Member:
         engine = self._adapter._engine
         self.deployment, self.snapshot = engine.deployment(), engine.state.snapshot()
         self._monitor = copy.copy(engine.monitor)
-        self.surplus_bytes = max(0, engine.recipe.readout.waiting_bytes() - IDLE_BYTES)
-        """Of the images that it holds for its next review or update, beyond what `shed` leaves."""
+        self.held_bytes = engine.recipe.readout.waiting_bytes()
+        """Of the images that `shed` drops."""
+        playing = (each for bank in self.snapshot.values() if isinstance(bank, Bank) for each in bank.playing)
+        self.gathers = any(samples_wanted(each, RATE, IDLE_BYTES + 1) for each in playing)
+        """Whether a review or update is near. Otherwise it holds images only in case of a shift."""
 
 
 class Fleet:
     """Its members take turns at one network for learning. One thread at a time may `predict` beside them.
 
+    Their network is PyTorch's whatever the runtime, since calls of a compiled graph wait for each other.
     A method that needs a pass of its own for each stream answers with a copy of the member's latest state.
     """
 
     def __init__(self, fresh: Adapter) -> None:
+        engine = fresh._engine
         self._fresh, self._learning = fresh, threading.Lock()
-        self._network = fresh._engine.network.training(fresh._engine.recipe.trains)
-        deployment = fresh._engine.deployment()
-        self.shares_passes = deployment is not None and deployment.complete
+        self._network = engine.network.training(engine.recipe.trains)
+        eager = copy.copy(engine.network)
+        eager.runtime = "torch"
+        self._learners_network = eager.training(engine.recipe.trains)
+        deployment = engine.deployment()
+        self._shares_passes = deployment is not None and deployment.complete
         self._answerer = self._copy(self._network)
 
     def new_member(self) -> Member:
-        return Member(self._copy(self._fresh._engine.network), self._learning, self.shares_passes)
-
-    def prepare_learning(self, images: Tensor) -> None:
-        """Examine and compile the learners' network, for the calling thread's number of threads."""
-        with self._learning:
-            self._fresh.predict(images)
+        return Member(self._copy(self._learners_network), self._learning)
 
     def predict(self, members: Sequence[Member], images: Tensor) -> list[Answer]:
         """Answer each image as its member would."""
-        network, inputs, glance = self._network, Inputs(images), glance_at(images)
+        inputs, glance = Inputs(images), glance_at(images)
+        if self._shares_passes:
+            lanes = []
+            for row, member in enumerate(members):
+                assert member.deployment is not None
+                lanes += member.deployment.by_row(images[row : row + 1], glance[[row]])
+            answers = self._together(lanes, inputs)
+        else:
+            answers = [self._alone(member, inputs[row : row + 1]) for row, member in enumerate(members)]
         for row, member in enumerate(members):
             member.camera = member.camera.see(glance.thumbnails[row : row + 1])
-        if not self.shares_passes:
-            return [self._alone(member, inputs[row : row + 1]) for row, member in enumerate(members)]
-        lanes = []
-        for row, member in enumerate(members):
-            assert member.deployment is not None
-            lanes += member.deployment.by_row(images[row : row + 1])
+        return answers
+
+    def kept(self, given: Answer) -> Pass | None:
+        """What `Member.observe` needs of an answer."""
+        logits, features, moments = given.result.logits, given.result.features, given.result.moments
+        return Pass(logits, logits, features, moments) if self._shares_passes else None
+
+    def _together(self, lanes: Sequence[Lane], inputs: Inputs) -> list[Answer]:
+        network = self._network
         with own_modes(network.device), torch.no_grad():
             network.meet(inputs)
             if network.corrects_by_row(inputs) or (
@@ -144,15 +161,14 @@ class Fleet:
         return copy.deepcopy(self._fresh, {id(each): each for each in shared} | {id(engine.network): network})
 
 
-def joined(passes: Sequence[Pass]) -> Pass:
-    """The inverse of `parts.deployment.rows_of`, for passes of one image each."""
-    parts = [(each.output, each.logits, each.features) for each in passes]
-    return Pass(*join_rows(parts, [range(len(passes))]), passes[0].moments)  # type: ignore[call-arg]
+def _joined(passes: Sequence[Pass]) -> Pass:
+    logits, features = torch.cat([p.logits for p in passes]), torch.cat([p.features for p in passes])
+    return Pass(logits, logits, features, passes[0].moments)
 
 
-def _shed(bank: Bank) -> Bank:
-    playing = []
-    for domain in bank.playing:
-        most = IDLE_BYTES // len(bank.playing) // max(1, held.size(held.kept(domain.sample, 1)))
-        playing.append(replace(domain, sample=held.kept(domain.sample, most), unused=min(domain.unused, most)))
-    return replace(bank, playing=tuple(playing))
+def _equal(one: object, other: object) -> bool:
+    return isinstance(one, Tensor) and isinstance(other, Tensor) and one.equal(other)
+
+
+def _emptied(bank: Bank) -> Bank:
+    return replace(bank, playing=tuple(replace(domain, sample=(), unused=0) for domain in bank.playing))

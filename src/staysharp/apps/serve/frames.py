@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from staysharp.apps.run.frames import Frame
-from staysharp.apps.run.rows import Guess, JsonLines, Row
+from staysharp.apps.run.rows import GUESS, Guess, JsonLines, Row
 from staysharp.apps.serve.settings import MEGA, RefusalError, Settings
 from staysharp.core.fleet import Answer
 from staysharp.streams.images import TOO_LARGE, UnreadableImageError, _identify, read_image
@@ -34,12 +34,11 @@ def decoded(upload: bytes, preprocessing: Preprocessing, settings: Settings) -> 
 
 
 def as_json(answer: Answer, class_names: Sequence[str] | None, top_k: int) -> dict[str, Any]:
-    """The fields of a row of `staysharp run`, as far as they apply, and whether the answer was adapted."""
+    """The fields of a row of `staysharp run`, as far as they apply."""
     probabilities = answer.result.probabilities[0]
     confidences, classes = probabilities.topk(min(top_k, len(probabilities)))
     guesses = list(map(Guess, classes.tolist(), confidences.tolist()))
     if not math.isfinite(guesses[0].confidence):
         raise RefusalError(422, "The model's output for this picture is not finite.")
-    fields = json.loads(JsonLines(class_names, (), top_k).record(Row(Frame(""), guesses)))
-    del fields["file"], fields["reset"]
-    return fields | {"adapted": answer.adapted}
+    row = json.loads(JsonLines(class_names, (), top_k).record(Row(Frame(""), guesses)))
+    return {name: row[name] for name in (*GUESS, "top") if name in row} | {"adapted": answer.adapted}

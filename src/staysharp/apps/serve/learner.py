@@ -4,21 +4,23 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from torch import Tensor
 
 from staysharp.apps.serve.settings import MEGA
 from staysharp.apps.serve.stream import Answered, Stream
-from staysharp.apps.serve.threads import Threads
+from staysharp.apps.serve.threads import Threads, return_memory
 from staysharp.domains import LEAST_BLOCK
 
 logger = logging.getLogger("staysharp")
-WAITING_BYTES, GATHERED_BYTES = 32 * MEGA, 48 * MEGA
-"""Over all streams: of the frames that wait to be observed, and of the surplus that adapters hold."""
+WAITING_BYTES, HELD_BYTES = 32 * MEGA, 80 * MEGA
+"""Over all streams: of the frames that wait to be observed, and of those that adapters hold."""
 PATIENCE = 2.0
 """Seconds that a frame waits for its block to fill."""
 LONGEST_TURN = 600.0
+"""Seconds after which a stream goes to the end of the line in any case."""
+HEAVY = 0.5
+"""A block that takes this many seconds has left much memory free."""
 NICENESS = 6
 """Against a busy thread, Linux then gives the learner a fifth of a core."""
 
@@ -26,8 +28,8 @@ NICENESS = 6
 class Learner:
     """Observes one block of one stream at a time, in rotation. Frames that find no room go unobserved.
 
-    An adapter that has met a shift gathers many frames. Those first in line may, until their next update. The others
-    keep only a few, which is enough for a first correction.
+    An adapter that has met a shift gathers several blocks. Those first in line may, until their weights next move.
+    The others hold no frame from one block to the next, but one full block is enough for a first correction.
     """
 
     def __init__(self, as_batch: Callable[[Sequence[Tensor]], Tensor], width: int) -> None:
@@ -36,17 +38,18 @@ class Learner:
         self.frame_bytes = 1
         self._as_batch, self._waiting, self._arrived = as_batch, 0, asyncio.Event()
         self._rotation: dict[Stream, None] = {}
-        self._gathering: dict[Stream, float] = {}
-        """In line, with the time since which each has kept all its frames."""
+        self._line: dict[Stream, float] = {}
+        """With the time since which each has been allowed to hold its frames."""
+        self._littered = False
+        """Whether loading or learning has left memory free, which goes back at the next pause."""
 
     def admits(self, stream: Stream) -> bool:
         """Whether the pool has room for the frames in its loaded state."""
-        return sum(each.member.surplus_bytes for each in (stream, *self._gathering)) <= GATHERED_BYTES
+        return sum(each.member.held_bytes for each in (stream, *self._line)) <= HELD_BYTES
 
     def enrol(self, stream: Stream) -> None:
-        self._rotation[stream] = None
-        if stream.member.surplus_bytes:
-            self._gathering[stream] = time.monotonic()
+        self._rotation[stream], self._line[stream] = None, time.monotonic()
+        self._littered = True
 
     def offer(self, stream: Stream, frame: Answered) -> None:
         """Room is made at the cost of the stream whose turn is furthest off."""
@@ -60,22 +63,24 @@ class Learner:
 
     def forget(self, stream: Stream) -> None:
         self._waiting -= len(stream.waiting)
-        self._rotation.pop(stream, None)
-        self._gathering.pop(stream, None)
+        del self._rotation[stream], self._line[stream]
 
     async def teach(self, stream: Stream, pixels: Sequence[Tensor], labels: Sequence[int]) -> None:
         async with stream.labelling:  # so that one stream's labels cannot fill the thread's queue
             await self.thread.run(lambda: stream.member.learn(self._as_batch(pixels), labels))
-        stream.unsaved = True
+        stream.unsaved, stream.used = True, time.monotonic()
 
     async def run(self) -> None:
         while True:
             self.busy_with = stream = next(filter(self._is_ready, self._rotation), None)
             if stream is None:
                 self._arrived.clear()
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(PATIENCE / 4):
-                        await self._arrived.wait()
+                try:
+                    await asyncio.wait_for(self._arrived.wait(), PATIENCE / 4)
+                except TimeoutError:
+                    if self._littered:
+                        self._littered = False
+                        await self.thread.run(return_memory)
                 continue
             try:
                 await self._observe(stream)
@@ -94,30 +99,29 @@ class Learner:
         return overdue or len(stream.waiting) == LEAST_BLOCK or self._waiting >= self._room
 
     async def _observe(self, stream: Stream) -> None:
-        pixels, answers, _ = zip(*stream.waiting, strict=True)
+        pixels, passes, _ = zip(*stream.waiting, strict=True)
         stream.waiting.clear()
         self._waiting -= len(pixels)
         self._rotation[stream] = self._rotation.pop(stream)
-        stream.unsaved = True  # also if the server stops before the block is done
-        updated = await self.thread.run(lambda: stream.member.observe(self._as_batch(pixels), answers))
+        stream.unsaved, began = True, time.monotonic()  # also if the server stops before the block is done
+        moved = await self.thread.run(lambda: stream.member.observe(self._as_batch(pixels), passes))
         stream.observed, stream.unsaved = stream.observed + len(pixels), True
-        for each in self._beyond_the_pool(stream, updated):
+        self._littered |= time.monotonic() - began > HEAVY
+        for each in self._beyond_the_pool(stream, moved):
             await self.thread.run(each.member.shed)
 
-    def _beyond_the_pool(self, observed: Stream, updated: bool) -> list[Stream]:
-        line, now = self._gathering, time.monotonic()
-        line.setdefault(observed, now)
+    def _beyond_the_pool(self, observed: Stream, moved: bool) -> list[Stream]:
+        """Those that must shed frames. A stream whose weights have `moved` has had its turn."""
+        line, now = self._line, time.monotonic()
         for stream, since in list(line.items()):
-            if not stream.member.surplus_bytes and stream is observed:
-                del line[stream]
-            elif (stream is observed and updated) or now - since > LONGEST_TURN:
+            if (stream is observed and moved) or now - since > LONGEST_TURN:
                 del line[stream]
                 line[stream] = now
         beyond, total = [], 0
-        for stream in line:
-            surplus = stream.member.surplus_bytes
-            if total and total + surplus > GATHERED_BYTES:
+        for stream in sorted(line, key=lambda each: not each.member.gathers):
+            held = stream.member.held_bytes
+            if total and total + held > HELD_BYTES:
                 line[stream] = now
-                beyond += [stream] if surplus else []
-            total += surplus
+                beyond += [stream] if held else []
+            total += held
         return beyond

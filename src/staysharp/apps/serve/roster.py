@@ -3,18 +3,21 @@
 import asyncio
 import logging
 import time
+from itertools import count
 from weakref import WeakValueDictionary
 
 from staysharp.apps.serve.learner import Learner
 from staysharp.apps.serve.settings import RefusalError, Settings
 from staysharp.apps.serve.states import StateFolder
 from staysharp.apps.serve.stream import Stream
-from staysharp.apps.serve.threads import Threads
+from staysharp.apps.serve.threads import Threads, return_memory
 from staysharp.core.fleet import Fleet
 from staysharp.errors import StateError
 
 logger = logging.getLogger("staysharp")
 MOST_SAVED = 10_000
+TIDY_EVERY = 16
+"""Each load leaves gaps in the heap that the next cannot use, so they go back after this many."""
 
 
 class Roster:
@@ -24,6 +27,7 @@ class Roster:
         self._folder = StateFolder(settings.state_dir) if settings.state_dir else None
         self._claim = self._folder and self._folder.join(worker)
         self._loader, self._saver = Threads("load"), Threads("save")
+        self._loads = count(1)
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def turn(self, name: str) -> asyncio.Lock:
@@ -63,7 +67,9 @@ class Roster:
         self._saver.shutdown()
         if self._claim:
             self._claim.release()
-        return [each.state_error for each in streams if each.state_error and each.saves]
+        return [
+            f"Stream {each.name}: {each.state_error}" for each in streams if each.state_error and each.saves
+        ]
 
     def _require_room(self, wanted: bool) -> None:
         if wanted and len(self.streams) >= self._settings.max_streams:
@@ -75,34 +81,52 @@ class Roster:
         return not (in_use or learning) and time.monotonic() - stream.used >= self._settings.idle_after
 
     def _loaded(self, name: str, create: bool) -> Stream:
-        path = self._folder and self._folder.file(name)
-        if not (path and path.exists()):
+        folder = self._folder
+        if not (folder and (stamp := folder.stamp(name))):
             if not create:
                 raise RefusalError(404, f"There is no stream called {name}.")
-            if self._folder and self._folder.count() >= MOST_SAVED:
+            if folder and folder.count() >= MOST_SAVED:
                 raise RefusalError(503, f"The limit is {MOST_SAVED} saved streams. Delete some states.")
             return Stream(name, self._fleet.new_member())
-        member = self._fleet.new_member()
+        stream = Stream(name, self._fleet.new_member(), stamp=stamp)
         try:
-            if member.load(path):
-                raise StateError(f"{path} holds another program's data as well.")
+            if stream.member.load(folder.file(name)):
+                raise StateError(f"{folder.file(name)} holds another program's data as well.")
         except Exception as error:  # whatever the file holds, it is not ours to replace
-            message = f"{error} It is left as it is, and this stream's state is not saved."
-            logger.warning("Stream %s: %s", name, message)
-            return Stream(name, self._fleet.new_member(), message, saves=False)
-        return Stream(name, member)
+            stream.member = self._fleet.new_member()
+            _leave_alone(stream, str(error))
+        if next(self._loads) % TIDY_EVERY == 0:
+            return_memory()
+        return stream
 
     async def _save(self, stream: Stream) -> None:
         if not (self._folder and stream.unsaved and stream.saves):
             return
         stream.unsaved, failed = False, True
         try:
-            await self._saver.run(stream.member.save, self._folder.file(stream.name))
-            stream.state_error, failed = None, False
-        except (OSError, StateError) as error:
-            message = f"The state of {stream.name} cannot be saved: {getattr(error, 'strerror', error)}."
-            if message != stream.state_error:
-                logger.warning(message)
-            stream.state_error = message
+            await self._saver.run(_write, stream, self._folder)
+            failed = False
+        except Exception as error:  # the other streams must still be saved
+            _complain(stream, f"Its state cannot be saved: {getattr(error, 'strerror', None) or error}.")
         finally:
             stream.unsaved |= failed
+
+
+def _write(stream: Stream, folder: StateFolder) -> None:
+    file = folder.file(stream.name)
+    if folder.stamp(stream.name) in (None, stream.stamp):
+        stream.member.save(file)
+        stream.stamp, stream.state_error = folder.stamp(stream.name), None
+    else:
+        _leave_alone(stream, f"{file} was changed by another program.")
+
+
+def _leave_alone(stream: Stream, cause: str) -> None:
+    stream.saves = False
+    _complain(stream, f"{cause} It is left as it is, and this stream's state is not saved.")
+
+
+def _complain(stream: Stream, message: str) -> None:
+    if message != stream.state_error:
+        logger.warning("Stream %s: %s", stream.name, message)
+    stream.state_error = message

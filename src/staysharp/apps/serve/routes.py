@@ -40,6 +40,7 @@ def application(settings: Settings, workers: Sequence[Call], token: str | None) 
     # FastAPI's docs pages load scripts from a CDN, and its telemetry can be started by the environment.
     quiet: Json = {"telemetry": dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)}
     app, metrics, in_service = FastAPI(openapi_url=None, **quiet), Metrics(), Counter[str | int]()
+    surveying = asyncio.Lock()
 
     @contextmanager
     def served(route: str, name: str, request: Request) -> Iterator[Call]:
@@ -73,10 +74,10 @@ def application(settings: Settings, workers: Sequence[Call], token: str | None) 
     async def overview(request: Request) -> tuple[list[Json], int]:
         """The streams in memory, and how many workers did not tell theirs."""
         access.admit(request.headers, token)
-        calls = (asyncio.wait_for(worker("overview"), OVERVIEW_SECONDS) for worker in workers)
-        told = [
-            each for each in await asyncio.gather(*calls, return_exceptions=True) if isinstance(each, list)
-        ]
+        async with surveying:  # so that these cannot crowd frames out of a worker's queue
+            calls = (asyncio.wait_for(worker("overview"), OVERVIEW_SECONDS) for worker in workers)
+            replies = await asyncio.gather(*calls, return_exceptions=True)
+        told = [each for each in replies if isinstance(each, list)]
         return [stream for each in told for stream in each], len(workers) - len(told)
 
     @app.post("/streams/{name}/predict")
@@ -119,6 +120,10 @@ def application(settings: Settings, workers: Sequence[Call], token: str | None) 
     async def astray(_: Request, error: HTTPException) -> Response:
         message = f"{error.detail}. Post an image file to /streams/NAME/predict."
         return JSONResponse({"error": message}, error.status_code, error.headers)
+
+    @app.exception_handler(Exception)
+    async def failed(_: Request, error: Exception) -> Response:
+        return JSONResponse({"error": "The server failed. Its log has the cause."}, 500)
 
     return app
 

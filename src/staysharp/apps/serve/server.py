@@ -5,11 +5,11 @@ import signal
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import uvicorn
 
-from staysharp.apps.serve import pool
-from staysharp.apps.serve.routes import application
+from staysharp.apps.serve import pool, routes
 from staysharp.apps.serve.settings import RefusalError, Settings
 from staysharp.apps.serve.states import StateFolder
 from staysharp.errors import OptionError, StateError
@@ -31,7 +31,7 @@ def serve(
     """Until SIGINT or SIGTERM. `ready` is given the server's URL once it answers."""
     claim = StateFolder(settings.state_dir).claim() if settings.state_dir else nullcontext()
     with claim, _listener(*listening) as listener, pool.opened(settings, workers, address, cpus) as calls:
-        app = application(settings, calls, token)
+        app = routes.application(settings, calls, token)
         config = uvicorn.Config(
             app, ws="none", lifespan="off", log_level="warning", timeout_graceful_shutdown=GRACE
         )
@@ -50,12 +50,28 @@ async def _run(
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     host, port = listener.getsockname()[:2]
     ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+    sweeping = asyncio.create_task(_sweep(server))
     try:
         await server.serve([listener])
     finally:
+        sweeping.cancel()
         failures = [each for told in await asyncio.gather(*map(_closed, workers)) for each in told]
     if failures:
         raise StateError(" ".join(failures[:3]))
+
+
+async def _sweep(server: uvicorn.Server) -> None:
+    """Uvicorn would keep a connection for ever that sends nothing or half a header, until no more could open."""
+    latest: dict[Any, object] = {}
+    while True:
+        await asyncio.sleep(routes.UPLOAD_SECONDS)
+        earlier, latest = (
+            latest,
+            {each: getattr(each, "cycle", None) for each in server.server_state.connections},
+        )
+        for connection, request in latest.items():
+            if connection in earlier and earlier[connection] is request:
+                connection.shutdown()  # once any answer has been sent
 
 
 async def _closed(worker: pool.Call) -> list[str]:

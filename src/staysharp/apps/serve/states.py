@@ -38,6 +38,14 @@ class StateFolder:
     def count(self) -> int:
         return sum(1 for _ in self.path.glob("*.safetensors"))
 
+    def stamp(self, stream: str) -> tuple[int, int] | None:
+        """Changes when its file does. `None` if there is none."""
+        try:
+            status = self.file(stream).stat()
+        except FileNotFoundError:
+            return None
+        return status.st_size, status.st_mtime_ns
+
     def _locked(self, name: str, seconds: float) -> FileLock:
         lock = FileLock(self.path / name, timeout=seconds, thread_local=False)
         try:

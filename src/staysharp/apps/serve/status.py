@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from html import escape
 from importlib.resources import files
 
+from staysharp.apps import wording
 from staysharp.apps.pages import shell, tables
 from staysharp.apps.pages.tables import ABSENT, Cell, Table
 from staysharp.apps.serve.settings import Settings
 from staysharp.apps.serve.worker import Json
+from staysharp.monitor.health import Estimate
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
-COLUMNS = ["Stream", "Alerts", "Frames", "Observed", "Adapted", "Accuracy", "Frozen", "Labels", "Last frame"]
+COLUMNS = ["Stream", "Alerts", "Frames", "Observed", "Adapted", "Accuracy", "Frozen", "Labels", "Last used"]
 NOTE = (
     "Frames count from when the stream was last loaded. Observed is the share that learning has seen. The other "
     "figures cover about the last 1,000 of those. Accuracy needs a labelled reference, or labels."
@@ -64,4 +66,4 @@ def _row(stream: Json) -> list[Cell]:
 
 
 def _estimate(estimate: Json | None) -> Cell:
-    return Cell("{value:.0%} ({low:.0%} to {high:.0%})".format(**estimate)) if estimate else ABSENT
+    return Cell(wording.percent(Estimate(**estimate))) if estimate else ABSENT

@@ -8,24 +8,27 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from staysharp.core.fleet import Answer, Member
+from staysharp.core.fleet import Member
 from staysharp.domains import LEAST_BLOCK
+from staysharp.model.network import Pass
 
 
 class Answered(NamedTuple):
     pixels: Tensor
-    answer: Answer
+    kept: Pass | None
     time: float
 
 
 @dataclass(eq=False)
 class Stream:
-    """Only the event loop changes it."""
+    """Only the event loop changes it, but for what a save notes of its file."""
 
     name: str
     member: Member
     state_error: str | None = None
     """Why its state is not on disk."""
+    stamp: tuple[int, int] | None = None
+    """Of its file, when that was last read or written."""
     saves: bool = True
     """False if its file holds something that must be left alone."""
     unsaved: bool = False

@@ -5,21 +5,25 @@ import logging
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from staysharp.apps import wording
 from staysharp.apps.serve.frames import as_json, decoded
 from staysharp.apps.serve.learner import Learner
 from staysharp.apps.serve.roster import Roster
 from staysharp.apps.serve.settings import RefusalError, Settings
 from staysharp.apps.serve.stream import Answered, Stream
 from staysharp.apps.serve.threads import Threads
-from staysharp.core.fleet import Answer, Fleet
-from staysharp.model.outputs import tensors_in
+from staysharp.core.fleet import Fleet
+from staysharp.model.network import Pass
 
 Json = dict[str, Any]
+Outcome = tuple[Json, Pass | None] | RefusalError
+"""An answer, and what the learner needs of its pass."""
 OVERHEAD = 4000
 """Bytes of a kept frame beside its numbers."""
 
@@ -39,7 +43,7 @@ class Worker:
         self._roster = Roster(self._fleet, self._learner, settings, index)
         self._predictor, self._reporter = Threads("predict", width=threads), Threads("report")
         self._decoders = Threads("decode", 2 + threads // 2)
-        self._queue: asyncio.Queue[tuple[Stream, Tensor, asyncio.Future[Answer]]] = asyncio.Queue()
+        self._queue: asyncio.Queue[tuple[Stream, Tensor, asyncio.Future[Outcome]]] = asyncio.Queue()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -50,9 +54,10 @@ class Worker:
         [answer] = await self._predictor.run(lambda: self._fleet.predict([member], self._as_batch([blank])))
         if self._settings.runtime != "torch":  # PyTorch's idle threads would spin against the runtime's
             await self._predictor.run(torch.set_num_threads, 1)
-        await self._learner.thread.run(lambda: self._fleet.prepare_learning(self._as_batch([blank])))
-        kept = tensors_in([blank, answer.result.output, answer.result.logits, answer.result.features])
-        self._learner.frame_bytes = OVERHEAD + sum(each.nbytes for each in kept)
+        kept = self._fleet.kept(answer)
+        await self._learner.thread.run(lambda: member.observe(self._as_batch([blank]), [kept]))
+        numbers = [blank, kept.logits, kept.features] if kept else [blank]
+        self._learner.frame_bytes = OVERHEAD + sum(each.nbytes for each in numbers)
         self._most_recent = self._settings.recent_bytes // (OVERHEAD + blank.nbytes)
         self._tasks = [*map(asyncio.create_task, (self._answer(), self._learner.run(), self._roster.keep()))]
 
@@ -61,12 +66,13 @@ class Worker:
         async with self._roster.turn(name):
             pixels = await self._decoders.run(decoded, upload, classifier.preprocessing, settings)
             stream = await self._roster.find(name, create=True)
-            answered: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+            answered: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
             self._queue.put_nowait((stream, pixels, answered))
-            answer = await answered
+            if isinstance(outcome := await answered, RefusalError):
+                raise outcome
+            fields, kept = outcome
             stream.frames, stream.used = stream.frames + 1, time.monotonic()
-            fields = as_json(answer, classifier.class_names, settings.top_k)
-            self._learner.offer(stream, Answered(pixels, answer, stream.used))
+            self._learner.offer(stream, Answered(pixels, kept, stream.used))
             return {"id": self._remembered(stream, pixels)} | fields
 
     async def labels(self, name: str, labels: Mapping[str, int | str]) -> Json:
@@ -82,14 +88,12 @@ class Worker:
     async def health(self, name: str) -> Json:
         async with self._roster.turn(name):
             stream = await self._roster.find(name)
-        return await self._reporter.run(_described, stream)
+        return await self._reporter.run(self._described, stream)
 
     async def overview(self) -> list[Json]:
         """The health of the streams in memory, without their class rates."""
-        return [
-            await self._reporter.run(_described, stream) | {"class_rates": None}
-            for stream in list(self._roster.streams.values())
-        ]
+        streams = list(self._roster.streams.values())
+        return await self._reporter.run(lambda: [self._described(s) | {"class_rates": None} for s in streams])
 
     async def close(self) -> list[str]:
         """Save every state. Return the reasons why any could not be."""
@@ -107,19 +111,24 @@ class Worker:
             while len(batch) < self._settings.batch_size and not self._queue.empty():
                 batch.append(self._queue.get_nowait())
             streams, pixels, futures = zip(*batch, strict=True)
-            try:
-                answers = await self._predictor.run(self._predicted, streams, pixels)
-            except Exception as error:
-                logging.getLogger("staysharp").exception("The model failed on a batch.")
-                for future in (future for future in futures if not future.done()):
-                    future.set_exception(RefusalError(500, f"The model failed: {error}"))
-                continue
-            for future, answer in zip(futures, answers, strict=True):
+            outcomes = await self._predictor.run(self._predicted, streams, pixels)
+            for future, outcome in zip(futures, outcomes, strict=True):
                 if not future.done():
-                    future.set_result(answer)
+                    future.set_result(outcome)
 
-    def _predicted(self, streams: Sequence[Stream], pixels: Sequence[Tensor]) -> list[Answer]:
-        return self._fleet.predict([stream.member for stream in streams], self._as_batch(pixels))
+    def _predicted(self, streams: Sequence[Stream], pixels: Sequence[Tensor]) -> list[Outcome]:
+        """A batch that fails is repeated frame by frame, so that only the frame at fault is refused."""
+        names, top_k = self._classifier.class_names, self._settings.top_k
+        try:
+            answers = self._fleet.predict([stream.member for stream in streams], self._as_batch(pixels))
+            return [(as_json(answer, names, top_k), self._fleet.kept(answer)) for answer in answers]
+        except Exception as error:
+            if len(streams) > 1:
+                return [self._predicted([s], [p])[0] for s, p in zip(streams, pixels, strict=True)]
+            if isinstance(error, RefusalError):
+                return [error]
+            logging.getLogger("staysharp").exception("The model failed on a frame of %s.", streams[0].name)
+            return [RefusalError(500, f"The model failed: {error}")]
 
     def _as_batch(self, pixels: Sequence[Tensor]) -> Tensor:
         return self._classifier.preprocessing.normalize(torch.stack(list(pixels)).to(self._settings.device))
@@ -145,8 +154,9 @@ class Worker:
             f"The label {label!r:.80} is neither an index from 0 to {count - 1} nor the name of one class.",
         )
 
-
-def _described(stream: Stream) -> Json:
-    counts = {"frames": stream.frames, "observed": stream.observed}
-    own = {"idle_seconds": round(time.monotonic() - stream.used, 1), "state_error": stream.state_error}
-    return {"name": stream.name} | counts | own | stream.member.health().as_dict()
+    def _described(self, stream: Stream) -> Json:
+        health, names = stream.member.health(), self._classifier.class_names
+        alerts = tuple(replace(alert, message=wording.named(alert, names)) for alert in health.alerts)
+        counts = {"name": stream.name, "frames": stream.frames, "observed": stream.observed}
+        own = {"idle_seconds": round(time.monotonic() - stream.used, 1), "state_error": stream.state_error}
+        return counts | own | replace(health, alerts=alerts).as_dict()
