@@ -85,7 +85,8 @@ def show_gains(cells, kept, load, data):
     for family in FAMILIES:
         if rows := [gains[each.name] for each in cells if each.family == family]:
             means = np.mean(rows, 0)
-            shares = " and ".join(f"{own / max(default, 1e-9):.0%}" for default, own in means.reshape(2, 2))
+            pairs = means.reshape(2, 2)
+            shares = " and ".join(f"{own / default:.0%}" if default > 0 else "-" for default, own in pairs)
             print(" " * 11, *(f"{mean:+7.1f}" for mean in means), f"{family}: keeps {shares}")
 
 

@@ -217,6 +217,16 @@ def test_models_that_cannot_be_exported_are_refused(tmp_path):
     assert not contents(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("model", "task"),
+    [(make(classes=1), "one logit"), (nn.Sequential(make().conv1, make().bn1), "(?i)segment")],
+)
+def test_only_softmax_classifiers_are_exported(model, task, tmp_path):
+    with pytest.raises(ModelError, match=task):
+        export(Classifier(model, LEVELS), tmp_path / "folder")
+    assert not contents(tmp_path)
+
+
 def test_only_an_untouched_export_is_replaced_and_only_whole(copied, tmp_path):
     before = contents(tmp_path)
     with pytest.raises(OptionError, match="--overwrite"):

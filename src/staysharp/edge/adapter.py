@@ -53,6 +53,8 @@ class _State:
 class Adapter:
     """Call it on each batch of one stream, in order. Calls from several threads take turns."""
 
+    _state: _State
+
     def __init__(self, graphs: Graphs, seed: int = 0) -> None:
         self._graphs, self._model, self._seed, self._lock = graphs, graphs.model, seed, threading.Lock()
         self.class_names, self.preprocessing = self._model.class_names, self._model.preprocessing
@@ -91,7 +93,7 @@ class Adapter:
         with self._lock:
             self._state = _State(Learner(self._graphs, self._seed))
 
-    def _step(self, state: _State, images: Floats) -> Floats:
+    def _step(self, state: _State, images: np.ndarray) -> Floats:
         reference, glance = self._model.reference, Glance.of(images)
         levels = self.preprocessing["mean"], self.preprocessing["std"]
         sound, fresh, samples = map(np.array, state.screen(images, glance, levels))
@@ -121,7 +123,7 @@ class Adapter:
             domains[index] = domain
         fresh &= np.isfinite(logits).all(1)
         if fresh.any():
-            chosen = np.flatnonzero(samples[fresh])
+            chosen: np.ndarray = np.flatnonzero(samples[fresh])
             book = book.answered(logits[fresh], features[fresh], adapted[fresh], chosen, reference)
         if (samples := samples & fresh).any():
             book = book.glanced(glance.signatures[samples], logits[samples])

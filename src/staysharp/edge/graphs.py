@@ -25,7 +25,7 @@ class Graphs:
     def __init__(self, folder: Path, model: Description, threads: int) -> None:
         self.model = model
         self._predicting = onnx_runtime.Session(folder / PREDICTING, threads)
-        self._measuring = onnx_runtime.Session(folder / MEASURING, threads)
+        self._measuring = onnx_runtime.Session(folder / MEASURING, threads, rarely=True)
         self._widths = np.array([point["channels"] for point in model.points])
         self._strength, self._early = (
             np.repeat([point[key] for point in model.points], self._widths) for key in ("strength", "early")

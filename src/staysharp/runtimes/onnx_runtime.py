@@ -18,12 +18,16 @@ def load() -> ModuleType:
 
 
 class Session:
-    """Runs in float32, and may be called from several threads. With 0 `threads` it takes one for each core."""
+    """Runs in float32, and may be called from several threads. With 0 `threads` it takes one for each core.
 
-    def __init__(self, graph: bytes | Path, threads: int = 0) -> None:
+    A graph that runs `rarely` gives its working memory back after each call.
+    """
+
+    def __init__(self, graph: bytes | Path, threads: int = 0, *, rarely: bool = False) -> None:
         onnxruntime = load()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 4  # errors are raised anyway
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = not rarely
         options.add_session_config_entry("session.force_spinning_stop", "1")  # frees the cores between calls
         self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         self._names = [port.name for port in self._session.get_inputs() if port.name != IMAGES]
