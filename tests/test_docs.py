@@ -85,6 +85,11 @@ def write_results(folder):
     command(f"bench --data val --model timm:resnet18 --method source,tent+dss --output {folder}".split())
 
 
+def write_filled(file):
+    header, *rows = Path("labels.csv").read_text("utf-8-sig").splitlines()
+    file.write_text("\n".join([header, *(f"{row}0" for row in rows)]))
+
+
 WEIGHTS = r"\.(safetensors|pth?)"
 STAND_INS = {  # by the end of a path; the first match counts
     r"photos|frames|monday|tuesday|FOLDER": write_photos,
@@ -94,6 +99,7 @@ STAND_INS = {  # by the end of a path; the first match counts
     r"CIFAR-100?-C": write_cifar_c,
     r"CCC": write_ccc,
     r"DIR": write_results,
+    r"filled\.csv": write_filled,
     r"clean\.npz": partial(np.savez, images=np.concatenate([IMAGES] * 4), labels=np.tile(LABELS, 4)),
     r".+\.npz": partial(np.savez, images=IMAGES, labels=LABELS),
     r".+\.npy": partial(np.save, arr=IMAGES),
@@ -146,6 +152,10 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("STAYSHARP_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(staysharp, "tune_process", lambda: None)
+    monkeypatch.setattr(
+        "staysharp.apps.serve.server.serve",
+        lambda settings, *_, **__: settings.adapter(settings.classifier()),
+    )
     for hub in HUBS:
         monkeypatch.setitem(HUBS, hub, partial(small_model, hub))
     for name, built_in in zoo.BUILT_IN.items():

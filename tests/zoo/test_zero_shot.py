@@ -3,6 +3,7 @@ import tokenizers
 import torch
 import transformers
 
+import staysharp
 from staysharp import zoo
 from staysharp.errors import OptionError
 from staysharp.tasks.zero_shot import ZeroShot
@@ -48,12 +49,20 @@ def test_the_classifier_gives_the_whole_models_logits(published, weights, size):
     assert not any("text" in key for key in classifier.module.state_dict())
 
 
-def test_the_output_can_take_the_whole_models_form(published):
+def test_the_whole_model_adapts_as_it_is_called_and_reads_its_texts_once(published):
     model, _, text = published
-    images, classifier = torch.randn(2, 3, 16, 16), ZeroShot(model, **text)
-    ours, theirs = classifier.as_whole_model(classifier(images)), model(pixel_values=images, **text)
-    for key in ("logits_per_image", "logits_per_text", "text_embeds"):
-        torch.testing.assert_close(ours[key], theirs[key])
+    images, reads = torch.randn(64, 3, 16, 16), []
+    theirs = model(pixel_values=images[:3], **text)
+    adapter = staysharp.adapt(model, gate=False, precision="float32")
+    with model.text_model.register_forward_hook(lambda *_: reads.append(1)):
+        ours = adapter(pixel_values=images[:3], **text)
+        for key in ("logits_per_image", "logits_per_text", "text_embeds", "image_embeds"):
+            torch.testing.assert_close(ours[key], theirs[key])
+        reads.clear()
+        adapter(pixel_values=images, **text)
+    assert (all(adapter.last_step.adapted), reads) == (True, [])
+    with pytest.raises(staysharp.errors.InputError, match="classes"):
+        adapter(pixel_values=images, **{name: values[:2] for name, values in text.items()})
 
 
 @pytest.mark.parametrize("names", [None, []])

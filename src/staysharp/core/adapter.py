@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from staysharp.core import migrations, storage
 from staysharp.core.engine import Engine
 from staysharp.core.state import describe, differences, moved
-from staysharp.core.step_report import StepReport
+from staysharp.core.step_report import StepReport, merged
 from staysharp.errors import InputError, StateError
 from staysharp.model.inputs import PIXELS, Inputs, image_keyword
-from staysharp.model.outputs import tensors_in
+from staysharp.model.outputs import concatenated, marked, tensors_in
 from staysharp.model.watch import Watch
 from staysharp.model.weights import LOWER_NORMS
 from staysharp.monitor.health import Health
-from staysharp.parts.batches import shape_advice
+from staysharp.parts.batches import by_size, is_list_of_images, shape_advice
+from staysharp.tasks import Detection
 
 
 @contextmanager
@@ -108,6 +109,12 @@ class Adapter(nn.Module):
         return self._engine.network.precision
 
     @property
+    def task(self) -> str | None:
+        """What the model's outputs mean. It is `None` before the first call, unless it was named."""
+        network = self._engine.network
+        return network.task.name if network.is_met else network.declared_task
+
+    @property
     def reset_name(self) -> str:
         return self._engine.recipe.reset.name
 
@@ -136,6 +143,11 @@ class Adapter(nn.Module):
     def _step(
         self, images: Any, args: tuple[Any, ...], kwargs: dict[str, Any], learn: bool
     ) -> tuple[Any, StepReport]:
+        if self._engine.network.declared_task == Detection.name and is_list_of_images(images):
+            outputs, reports = zip(
+                *(self._step(each, args, kwargs, learn) for each in by_size(images)), strict=True
+            )
+            return concatenated([marked(output) for output in outputs]), merged(reports)
         keyword = None
         if images is None or (PIXELS in kwargs and not torch.as_tensor(images).is_floating_point()):
             first = self._engine.network.input_name

@@ -14,11 +14,11 @@ from staysharp.core.state import State
 from staysharp.core.step_report import StepReport
 from staysharp.domains import Array
 from staysharp.domains.glance import Glance
-from staysharp.errors import InputError
+from staysharp.errors import InputError, OptionError
 from staysharp.methods import Recipe
 from staysharp.model.network import Inputs, Network, Pass
 from staysharp.model.norms import Moments
-from staysharp.model.outputs import join_rows, map_tensors, take_rows, with_logits
+from staysharp.model.outputs import join_rows, map_tensors, take_rows
 from staysharp.monitor.health import Health
 from staysharp.monitor.monitor import Monitor
 from staysharp.parts.batches import as_batch, as_labels, glance_at, glance_with
@@ -27,6 +27,7 @@ from staysharp.parts.readouts import Prediction, Readout, Taught
 from staysharp.parts.screen import Normalization, Screen, Screening
 from staysharp.parts.source import SourceData
 from staysharp.parts.step import Step, Student
+from staysharp.tasks import TASKS, Detection, Task
 
 logger = logging.getLogger("staysharp")
 STALL = 20
@@ -52,6 +53,7 @@ class Engine:
 
     def __init__(
         self,
+        method: str,
         network: Network,
         recipe: Recipe,
         screen: Screen,
@@ -61,19 +63,21 @@ class Engine:
         self.network, self.recipe, self.screen, self.normalization = network, recipe, screen, normalization
         self.student, self.monitor = Student(), monitor
         self.state = State({"student": self.student, "screen": screen, "recipe": recipe, "monitor": monitor})
-        self._idle = 0
+        self._method, self._idle, self._all_fresh = method, 0, True
 
-    def source(self, name: str, batches: Iterable[Any] | None) -> SourceData:
+    def source(self, batches: Iterable[Any] | None) -> SourceData:
         def make_step(batch: Inputs) -> Step:
             return self._sound_step(batch.to(self.network.device), "source_data", learning=True)
 
-        return SourceData(batches, name, make_step, self.network)
+        return SourceData(batches, self._method, make_step, self.network)
 
-    def prepare(self, name: str, seed: int, source_data: Iterable[Any] | None) -> None:
+    def prepare(self, seed: int, source_data: Iterable[Any] | None) -> None:
+        self._require_served(TASKS[self.network.declared_task or Task.name])
         self.student.seed = seed
         for part in self.state.parts:
             part.start(self.network)
-        source = self.source(name, source_data)
+        self.monitor.expect(judges=self.deployment() is not None)
+        source = self.source(source_data)
         for part in self.state.parts:
             part.prepare(source)
         self.state.initial = self.state.snapshot()
@@ -84,10 +88,15 @@ class Engine:
         if not len(inputs):
             stand_in = self._steady(self._stand_in(inputs))
             output, probabilities = take_rows((stand_in.output, stand_in.probabilities), slice(0), 2)
-            return _returned(output, inputs), StepReport(probabilities=probabilities)
+            return _returned(output, inputs), StepReport(
+                probabilities=self.network.task.confidences(probabilities)
+            )
+        if learn and answered is None and self._goes_on_trust and (done := self._on_trust(inputs)):
+            return done
         batch = self._glanced(inputs, answered)
         screening = self.screen(inputs.images, batch.glance, self.normalization)
         output, report = self._guarded(batch, screening, learn)
+        self._all_fresh = not report.skipped
         self.student.batches += any(screening.sound)
         if learn:
             self.monitor.see(batch.glance)
@@ -95,7 +104,10 @@ class Engine:
 
     def teach(self, given: Inputs, labels: Any) -> None:
         """Score both models on the labels first, so that the test sees answers that owe nothing to them."""
-        if not len(self._met(given)):
+        empty, task = not len(self._met(given)), self.network.task
+        if not task.whole_images:
+            raise OptionError(f"learn takes one class for each image, so it cannot serve task={task.name!r}.")
+        if empty:
             as_labels(labels, 0, self.network.anatomy.classes)
             return
         step = self._sound_step(given, "The labelled batch", learning=False)
@@ -125,6 +137,19 @@ class Engine:
     def _is_frozen(self) -> bool:
         return not self.recipe.adapts and type(self.recipe.readout) is Readout
 
+    @property
+    def _goes_on_trust(self) -> bool:
+        trains = bool(self.recipe.objectives) and not self.monitor.fallen_back
+        return trains and self._all_fresh and self.network.device.type != "cpu"
+
+    def _require_served(self, task: Task | type[Task]) -> None:
+        if not self.recipe.serves(task):
+            others = "'auto' or 'bn'" if task.name == Detection.name else "'auto', 'bn' or 'tent'"
+            raise OptionError(
+                f"{self._method!r}, with the reset policy {self.recipe.reset.name!r}, needs one class for each image, "
+                f"so it cannot serve task={task.name!r}. Use {others}, with any policy but 'asr'."
+            )
+
     def _refitted(self) -> bool:
         deployment = self.deployment()
         return deployment is not None and any(lane.refit for lane in deployment.lanes)
@@ -144,9 +169,43 @@ class Engine:
             return _Batch(inputs, glance_at(inputs.images), answered and Ahead(answered))
         [lane] = deployment.lanes
         result = answer(self.network, inputs, [lane] * len(inputs))
-        read = result.probabilities, result.features
+        glance, fetched = self._fetched(inputs, result.probabilities, result.features)
+        return _Batch(inputs, glance, Ahead(result, lane), fetched)
+
+    def _fetched(
+        self, inputs: Inputs, probabilities: Tensor, *others: Tensor
+    ) -> tuple[Glance, list[tuple[Tensor, Array]]]:
+        read = (each.detach() for each in (self.network.task.summary(probabilities), *others))
         glance, arrays = glance_with(inputs.images, *read)
-        return _Batch(inputs, glance, Ahead(result, lane), list(zip(read, arrays, strict=True)))
+        return glance, list(zip((probabilities, *others), arrays, strict=True))
+
+    def _on_trust(self, inputs: Inputs) -> tuple[Any, StepReport] | None:
+        """A GPU takes the step as if each image were fresh and all stayed finite, and waits once to learn if so."""
+        before, flags = self.state.snapshot(), list[Tensor]()
+        step, early = self._look_ahead(self._step(inputs, learning=True, unchecked=flags))
+        prediction = self.recipe.readout.predict(step)
+        late = self._learn(step)
+        names = [name for name, value in step.signals.items() if isinstance(value, Tensor)]
+        figures = [*(step.signals[name] for name in names), *flags, prediction.probabilities.isfinite().all()]
+        figures_by_row = torch.stack([torch.as_tensor(each).float().reshape(()) for each in figures]).expand(
+            len(inputs), -1
+        )
+        step.seen, step.fetched = self._fetched(
+            inputs, prediction.probabilities, prediction.basis.features, figures_by_row
+        )
+        screening, values = (
+            self.screen(inputs.images, step.seen, self.normalization),
+            step.fetched[-1][1][0].tolist(),
+        )
+        if not (all(screening.fresh) and all(values[len(names) :])):
+            self.state.restore(before)
+            return None
+        step.samples = [row for row, ok in enumerate(screening.samples) if ok]
+        step.signals.update(zip(names, values, strict=False))
+        self.student.batches += 1
+        self.monitor.see(step.seen)
+        report = StepReport(reset=early or late, reset_before=early, adapted=(True,) * len(inputs))
+        return self._concluded(inputs, prediction, self._logged(step, prediction, report))
 
     def _guarded(self, batch: _Batch, screening: Screening, learn: bool) -> tuple[Any, StepReport]:
         before = self.state.snapshot()
@@ -155,7 +214,9 @@ class Engine:
         except _OverflowError:
             # With fixed statistics an overflow stays in its own image, which tells the others from it.
             self.state.restore(before)
-            screening = screening.without(self._steady(batch.inputs).logits.isfinite().all(1).tolist())
+            screening = screening.without(
+                self._steady(batch.inputs).logits.isfinite().flatten(1).all(1).tolist()
+            )
         try:
             return self._answer(batch, screening, learn)
         except _OverflowError:
@@ -175,22 +236,42 @@ class Engine:
             step = self._step_on(batch, rows, [at for at, row in enumerate(rows) if samples[row]], learn)
             step, early = self._look_ahead(step) if learn else (step, False)
             known = self._predicted(step, fallen_back)
-            features = known.basis.features.detach().mean(0)
-            report = replace(report, reset=early, reset_before=early, mean_features=features)
+            report = replace(report, reset=early, reset_before=early)
         prediction = known
         if prediction is None or len(rows) < len(inputs):
             logger.info("Batch %d: not learning from images %s", self.student.batches, report.skipped)
             prediction = self._with_the_rest(batch, sound, rows, known)
-        adapted = (False,) * len(inputs) if fallen_back else self._adapted(batch)
+        report = replace(report, adapted=(False,) * len(inputs) if fallen_back else self._adapted(batch))
         if learn and step and known:
-            self.monitor.answered(step, known, [adapted[row] for row in rows], refitted=self._refitted())
-            report = self._learn(step, report)
-        basis, scores, probabilities = prediction
-        output = with_logits(
-            basis.output, probabilities if self.network.anatomy.gives_probabilities else scores
+            late = self._learn(step)
+            report = self._logged(step, known, replace(report, reset=report.reset or late))
+        return self._concluded(inputs, prediction, report)
+
+    def _logged(self, step: Step, prediction: Prediction, report: StepReport) -> StepReport:
+        """Give the monitor a step that has been learned from, and complete its report."""
+        skipped = set(report.skipped)
+        adapted = [each for row, each in enumerate(report.adapted) if row not in skipped]
+        self.monitor.answered(step, prediction, adapted, refitted=self._refitted())
+        signals = {name: float(value) for name, value in step.signals.items()}
+        if "selected" in signals:
+            self._idle = 0 if signals["selected"] else self._idle + 1
+        if self._idle == STALL and "selected" in signals:
+            warnings.warn(
+                f"No image has passed the method's filter for {STALL} batches: it is not learning.",
+                stacklevel=2,
+            )
+        features = prediction.basis.features.detach().mean(0)
+        return replace(report, updated=step.updated, signals=signals, mean_features=features)
+
+    def _concluded(
+        self, inputs: Inputs, prediction: Prediction, report: StepReport
+    ) -> tuple[Any, StepReport]:
+        task, (basis, scores, probabilities) = self.network.task, prediction
+        confidences = task.confidences(probabilities).to(
+            torch.float32, copy=task.whole_images or task.squashed
         )
-        report = replace(report, adapted=adapted, probabilities=probabilities.to(torch.float32, copy=True))
-        return _returned(output, inputs), report
+        output = task.returned(basis.output, scores, probabilities)
+        return _returned(output, inputs), replace(report, probabilities=confidences)
 
     def _predicted(self, step: Step, fallen_back: bool) -> Prediction:
         """After a fallback the method goes on learning, so that labels can bring it back."""
@@ -198,7 +279,7 @@ class Engine:
         if prediction is None or fallen_back:
             assert step.ahead is not None
             prediction = Prediction.of(step.ahead.result)
-        if not np.isfinite(step.on_host(prediction.probabilities)).all():
+        if not np.isfinite(step.summary(prediction.probabilities)).all():
             raise _OverflowError
         return prediction
 
@@ -222,7 +303,8 @@ class Engine:
         self._reinitialize(step)
         return replace(step), True  # without the passes made before the reset
 
-    def _learn(self, step: Step, report: StepReport) -> StepReport:
+    def _learn(self, step: Step) -> bool:
+        """Returns whether a reset followed."""
         recipe = self.recipe
         step.weights  # noqa: B018 (fixes the weights that predicted, before any update)
         for lesson in recipe.selection.lessons(step) if recipe.objectives else ():
@@ -232,15 +314,7 @@ class Engine:
         late = recipe.reset.after(step)
         if late:
             self._reinitialize(step)
-        signals = {name: float(value) for name, value in step.signals.items()}
-        if "selected" in signals:
-            self._idle = 0 if signals["selected"] else self._idle + 1
-        if self._idle == STALL and "selected" in signals:
-            warnings.warn(
-                f"No image has passed the method's filter for {STALL} batches: it is not learning.",
-                stacklevel=2,
-            )
-        return replace(report, updated=step.updated, reset=report.reset or late, signals=signals)
+        return late
 
     def _update(self, lesson: Step) -> Tensor:
         lesson.weights  # noqa: B018 (comes first among the trained tensors)
@@ -283,9 +357,9 @@ class Engine:
             basis = replace(others, output=output, logits=logits.detach())
         else:
             basis = self._steady(inputs)
-        logits = (
-            basis.logits.clone() if broken is None else basis.logits.masked_fill(broken[:, None], torch.nan)
-        )
+        logits = basis.logits.clone()
+        if broken is not None:
+            logits[broken] = torch.nan
         probabilities = logits.softmax(1)
         scores = probabilities.clone() if self.recipe.readout.gives_probabilities else logits
         if known is not None:
@@ -308,6 +382,7 @@ class Engine:
         inputs = replace(given, images=as_batch(given.images, self.network.device), args=args, kwargs=kwargs)
         inputs = self.network.paired(inputs)
         self.network.meet(inputs if len(inputs) else self._stand_in(inputs))
+        self._require_served(self.network.task)
         return inputs
 
     @staticmethod

@@ -25,12 +25,15 @@ from staysharp.parts.screen import Normalization, Screen
 from staysharp.parts.updates import MakeOptimizer
 from staysharp.resets import RESETS, Policy
 from staysharp.runtimes import RUNTIMES
+from staysharp.tasks import Detection, Multilabel
+from staysharp.tasks.zero_shot import Prompted, is_zero_shot
 
 
 def adapt(
     model: nn.Module,
     method: str | Method = "auto",
     *,
+    task: str | None = None,
     reset: str | Policy | type[Policy] | None = None,
     optimizer: MakeOptimizer | None = None,
     reference: Reference | str | os.PathLike[str] | None = None,
@@ -47,6 +50,7 @@ def adapt(
     Args:
         model: Returns logits as a tensor, the first item of a tuple, or `logits` in a dict or an object.
         method: A name in `METHODS`, or your own function that returns a `Recipe`.
+        task: "multilabel", or another of `tasks.TASKS`, where the model's output does not tell.
         reset: A name in `RESETS`, or a policy. It replaces the method's own.
         optimizer: A function from parameters to an optimizer. It replaces the method's own.
         reference: What `calibrate` made with this model, or its file. `auto` aligns to it, and `health` uses it.
@@ -73,6 +77,10 @@ def adapt(
     name = method if isinstance(method, str) else getattr(method, "__name__", type(method).__name__)
     look_up("runtime", runtime, RUNTIMES)
     reference = as_reference(reference)
+    task = task or (
+        reference.task if reference and reference.task in (Multilabel.name, Detection.name) else None
+    )
+    model = Prompted(model) if is_zero_shot(model) else model
     with torch.inference_mode(False):
         recipe = _recipe(name, make, options, reference)
         if runtime != "torch" and not recipe.compiles:
@@ -81,11 +89,13 @@ def adapt(
             recipe.reset = _policy(reset)
         if optimizer is not None:
             recipe.update.use(optimizer)
-        network, watch = Network(clone(model), recipe.trains, precision, runtime), Watch(model)
+        network, watch = Network(clone(model), recipe.trains, precision, runtime, task), Watch(model)
     screen = Screen(repeat_tolerance if recipe.adapts else None)
-    engine = Engine(network, recipe, screen, Monitor(reference), _normalization(normalization, network.model))
+    engine = Engine(
+        name, network, recipe, screen, Monitor(reference), _normalization(normalization, network.model)
+    )
     with own_modes(network.device):
-        engine.prepare(name, seed, source_data)
+        engine.prepare(seed, source_data)
     return Adapter(engine, name, watch)
 
 
@@ -93,6 +103,7 @@ def calibrate(
     model: nn.Module,
     batches: Iterable[Any],
     *,
+    task: str | None = None,
     precision: str = "auto",
     normalization: tuple[Any, Any] | None = None,
 ) -> Reference:
@@ -102,16 +113,16 @@ def calibrate(
         model: As for `adapt`. It is never changed.
         batches: Normalized clean images, or (images, labels): 200 to 2,000 in all, prepared as in deployment and
             with its usual class mix. Only the first 10,000 are read.
-        precision, normalization: As for `adapt`.
+        task, precision, normalization: As for `adapt`.
 
     Raises:
         InputError: There are too few images, or they or their labels cannot be used.
     """
     if batches is None:
         raise OptionError("calibrate needs batches of clean images, or of (images, labels).")
-    engine = adapt(model, precision=precision, normalization=normalization)._engine
+    engine = adapt(model, task=task, precision=precision, normalization=normalization)._engine
     with own_modes(engine.network.device):
-        return calibrated(engine.source("calibrate", batches))
+        return calibrated(engine.source(batches))
 
 
 def _recipe(name: str, make: Method, options: dict[str, Any], reference: Reference | None) -> Recipe:

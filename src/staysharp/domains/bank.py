@@ -12,6 +12,8 @@ from staysharp.domains.mixture import Mixture, fit
 from staysharp.domains.signatures import SIZE, distance, log_density
 from staysharp.records import record
 
+DOMAINS, LANES = 32, 8
+"""How many are remembered by default, and how many may be interleaved."""
 HALF_RESTORE = 5.0
 """The distance at which a new domain starts halfway back to the source."""
 FIRST_LOOK, WINDOW = 8 * BLOCK, 16 * BLOCK

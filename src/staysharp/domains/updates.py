@@ -49,5 +49,4 @@ def samples_wanted(domain: Domain, rate: float, image_bytes: int) -> int:
 
 
 def _affordable(domain: Domain, rate: float, later: int = 0) -> bool:
-    adapting = domain.choice != "frozen" and domain.shares is not None
-    return adapting and budget.left(domain, rate, later) >= STEP * budget.LEARNING_COST
+    return domain.choice != "frozen" and budget.left(domain, rate, later) >= STEP * budget.LEARNING_COST

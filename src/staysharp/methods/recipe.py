@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from staysharp.errors import ModelError
 from staysharp.model.network import Network
 from staysharp.model.precision import is_quantized
 from staysharp.parts.base import Part
-from staysharp.parts.objectives import Objective
+from staysharp.parts.objectives import Entropy, Objective
 from staysharp.parts.policies import Never, Policy
 from staysharp.parts.readouts import Readout
 from staysharp.parts.selection import Selection
 from staysharp.parts.statistics import BatchStatistics, Statistics
 from staysharp.parts.updates import Update, trial
+from staysharp.tasks import Detection, Task
 
 
 @dataclass(eq=False, kw_only=True)
@@ -52,6 +52,21 @@ class Recipe(Part):
             and not self.readout.edits_layers
         )
 
+    def serves(self, task: Task | type[Task]) -> bool:
+        """Beyond one class an image: `auto`, batch statistics, and entropy where there are logits to sharpen."""
+        if task.whole_images or (self.trains == "corrections" and not self.reset.needs_classes):
+            return True
+        kinds = {
+            type(part)
+            for part in (self.statistics, self.readout, self.selection, self.update, *self.penalties)
+        }
+        losses = {type(objective) for objective in self.objectives}
+        plain = (
+            kinds <= {Statistics, BatchStatistics, Readout, Selection, Update}
+            and not self.reset.needs_classes
+        )
+        return plain and losses <= (set() if task.name == Detection.name else {Entropy})
+
     def start(self, network: Network) -> None:
         name = type(network.model).__name__
         if self.adapts and is_quantized(network.model):
@@ -74,11 +89,10 @@ class Recipe(Part):
 
 
 Method = Callable[..., Recipe]
-M = TypeVar("M", bound=Method)
 METHODS: dict[str, Method] = {}
 
 
-def register(method: M) -> M:
+def register[M: Method](method: M) -> M:
     """Make a recipe function available under its own name."""
     METHODS[method.__name__] = method
     return method

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from staysharp.domains import alignment
+from staysharp.domains import alignment, gaps
 from staysharp.domains.alignment import EPSILON, Statistics
 from staysharp.model.corrections import affine
 from staysharp.model.network import Inputs, Network, Pass
@@ -28,7 +28,7 @@ class Measurement:
     @property
     def early_gap(self) -> float:
         """The variance gap in the first third of the points, which see the domain and little of the classes."""
-        return float(self.variance_gaps[: max(1, len(self.variance_gaps) // 3)].mean().nan_to_num())
+        return gaps.early(self.variance_gaps, torch)
 
 
 def strengths(network: Network, *, early: bool = False) -> list[float]:
@@ -83,9 +83,6 @@ def measure(
     correction = torch.cat(
         [*alignment.chained(alignment.aligned(own, target, strength), after), weights + change]
     )
-    variance = target.variance + EPSILON
-    gaps = torch.stack(
-        [(own.mean - target.mean).square() / variance, ((own.variance + EPSILON) / variance).log().square()]
-    )
-    means = [piece.mean(1) for index, piece in enumerate(gaps.split(corrections.widths, 1)) if index in seen]
-    return Measurement(result, correction.detach(), *(torch.stack(means, 1) if means else gaps[:, :0]))
+    apart = gaps.by_channel(own, target, torch)
+    means = [piece.mean(1) for index, piece in enumerate(apart.split(corrections.widths, 1)) if index in seen]
+    return Measurement(result, correction.detach(), *(torch.stack(means, 1) if means else apart[:, :0]))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from staysharp.errors import ModelError, OptionError, look_up
+from staysharp.errors import InputError, ModelError, OptionError, look_up
 from staysharp.model import lean
 from staysharp.model.clone import clone
 from staysharp.model.corrections import AtPoints, Corrections
@@ -21,13 +21,14 @@ from staysharp.model.folding import LEAST_FOLDED, Folding
 from staysharp.model.inputs import PIXELS, Pairing
 from staysharp.model.inputs import Inputs as Inputs
 from staysharp.model.norms import BatchNorms, Moments
-from staysharp.model.outputs import logits_of, map_tensors, take_rows, tensors_in
+from staysharp.model.outputs import concatenated, logits_of, map_tensors, marked, take_rows, tensors_in
 from staysharp.model.precision import is_quantized, uses_bfloat16
 from staysharp.model.probe import Anatomy, alike, examine, features_at, noise_like
 from staysharp.model.sharing import shared
 from staysharp.model.weights import Weights
 from staysharp.runtimes import RUNTIMES
 from staysharp.runtimes.compiled import Predictor, Subject
+from staysharp.tasks import TASKS, Task, declared
 
 CHUNK = 2**23
 """With fixed statistics a CPU takes as many images at once as keep the largest activation to this size."""
@@ -62,8 +63,11 @@ class Network:
     first at each image size, which checks the graph against PyTorch.
     """
 
-    def __init__(self, model: nn.Module, trains: str, precision: str, runtime: str = "torch") -> None:
+    def __init__(
+        self, model: nn.Module, trains: str, precision: str, runtime: str = "torch", task: str | None = None
+    ) -> None:
         look_up("runtime", runtime, RUNTIMES)
+        self.declared_task = declared(model, task)
         self.model, self._trains, self._precision, self.runtime = model, trains, precision, runtime
         self.parameters = dict(inspect.signature(model.forward).parameters)
         """Those of the model's `forward`."""
@@ -83,6 +87,8 @@ class Network:
         self._lossy = precision != "float32"
         roundable = self.dtype == torch.float32 and not is_quantized(model)
         self._wants_bfloat16 = roundable and uses_bfloat16(precision, self.device)
+        self._allow_rounding(TASKS[self.declared_task or Task.name])
+        self._compared: tuple[Tensor | None, bool] = None, False
         self._anatomy: Anatomy | None = None
         self._compiled: Predictor | None = None
         if runtime != "torch":
@@ -93,6 +99,14 @@ class Network:
     def anatomy(self) -> Anatomy:
         assert self._anatomy is not None, "call meet() first"
         return self._anatomy
+
+    @property
+    def is_met(self) -> bool:
+        return self._anatomy is not None
+
+    @property
+    def task(self) -> Task:
+        return self.anatomy.task
 
     @property
     def corrections(self) -> Corrections:
@@ -165,8 +179,7 @@ class Network:
         if isinstance(self.weights, Corrections):
             self.weights.at_points = at_points
         fixed = not (weights.requires_grad or any(self.norms.current.batch_shares) or at_points)
-        source = self.weights.source  # a loaded copy of it must round alike
-        frozen = fixed and moments is self.norms.stored and (weights is source or weights.equal(source))
+        frozen = fixed and moments is self.norms.stored and self._is_source(weights)
         folds = fixed and self._compiled is None and (frozen or len(inputs) >= self._least_folded)
         self._folding.begin(None if not folds else () if frozen else (weights, *moments))
         size = len(inputs)
@@ -176,17 +189,33 @@ class Network:
             pieces = [self._call(inputs[at : at + size]) for at in range(0, len(inputs), size)]
         if not self._folding.held():
             return self._eager(inputs, weights, moments, batch_share, whole=whole)
-        output, features = pieces[0] if len(pieces) == 1 else map_tensors(lambda *t: torch.cat(t), *pieces)
+        output, features = pieces[0] if len(pieces) == 1 else concatenated(pieces)
         return self._pass(output, features, self.norms.used(moments), seen)
 
     def _pass(
-        self, output: Any, features: Tensor, moments: Moments, patches: Mapping[int, Tensor] | None = None
+        self,
+        output: Any,
+        features: Tensor | None,
+        moments: Moments,
+        patches: Mapping[int, Tensor] | None = None,
     ) -> Pass:
         # A class that the model masks with −∞ would make every entropy NaN.
-        logits = logits_of(output).to(self.dtype).nan_to_num(torch.nan, torch.inf, -1e4)
-        if self.anatomy.gives_probabilities:
-            logits = logits.clamp(min=1e-30).log()
+        logits = self.task.logits(output).to(self.dtype).nan_to_num(torch.nan, torch.inf, -1e4)
+        if logits.shape[1] != self.anatomy.classes:
+            raise InputError(
+                f"The model had {self.anatomy.classes} classes, and now has {logits.shape[1]}. Make a new adapter."
+            )
+        features = features_at(None, logits) if features is None else features
         return Pass(output, logits, features.to(self.dtype), moments, patches or {})
+
+    def _is_source(self, weights: Tensor) -> bool:
+        """A loaded copy of the source must round alike. Comparing is a wait on a GPU, so it is done once."""
+        if self._compared[0] is not weights:
+            self._compared = weights, weights is self.weights.source or weights.equal(self.weights.source)
+        return self._compared[1]
+
+    def _allow_rounding(self, task: Task | type[Task]) -> None:
+        self._wants_bfloat16 &= task.rounds or self._precision == "bfloat16"
 
     def run_by_row(self, inputs: Inputs, corrections: Tensor, counts: Sequence[int]) -> Pass:
         """One forward pass in which each of `corrections` serves the next `counts` rows."""
@@ -247,14 +276,16 @@ class Network:
 
     def converted(self, convert: Callable[[Tensor], Tensor]) -> "Network":
         """A network for the model on another device or in another dtype."""
-        return Network(clone(self.model)._apply(convert), self._trains, self._precision, self.runtime)
+        return Network(
+            clone(self.model)._apply(convert), self._trains, self._precision, self.runtime, self.declared_task
+        )
 
-    def training(self, trains: str) -> "Network":
-        """A network for the same model that trains another set of weights."""
-        return Network(self.model, trains, self._precision, self.runtime)
+    def training(self, trains: str, runtime: str | None = None) -> "Network":
+        """A network for the same model that trains another set of weights, or predicts in another runtime."""
+        return Network(self.model, trains, self._precision, runtime or self.runtime, self.declared_task)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Network, (self.model, self._trains, self._precision, self.runtime)
+        return Network, (self.model, self._trains, self._precision, self.runtime, self.declared_task)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -303,8 +334,11 @@ class Network:
         self._least_folded = 0
         self._shared = shared((self.fingerprint, self.device, self.dtype))
         self._features: Tensor | None = None
-        anatomy = examine(self._working, self.norms, probe.images, lambda: self._call(probe)[0])
+        anatomy = examine(
+            self._working, self.norms, probe.images, lambda: self._call(probe)[0], self.declared_task
+        )
         self._anatomy = anatomy
+        self._allow_rounding(anatomy.task)
         if anatomy.head is not None:
             anatomy.head.forward = partial(self._classify, anatomy.head.forward)
         self._folding = Folding(self.norms, {}, self._shared)
@@ -325,7 +359,8 @@ class Network:
 
         def one_by_one() -> Any:
             outputs = [output(probe[at : at + 1]) for at in range(2)]
-            return map_tensors(lambda _, *rows: torch.cat(rows), whole, *outputs)  # lists must match `whole`
+            together = concatenated(outputs)
+            return map_tensors(lambda _, tensor: tensor, whole, together)  # lists must match `whole`
 
         convolutions = [layer for layer in self._working.modules() if isinstance(layer, nn.Conv2d)]
         if convolutions and probe.images.ndim == 4:
@@ -350,7 +385,7 @@ class Network:
         if self._separable and isinstance(self.weights, Corrections):
             pair = torch.stack([self.weights.source, 0.9 * self.weights.source + 0.01])
             apart = (self._eager(probe[at : at + 1], pair[at], self.norms.stored).output for at in range(2))
-            whole = map_tensors(lambda *rows: torch.cat(rows), *apart)
+            whole = concatenated([*apart])
             self._by_row = same_output(lambda: self.run_by_row(probe, pair, [1, 1]).output)
         if self._frozen_convolutions and self.weights.sizes:
             lean.forget_inputs(frozen, CHUNK)
@@ -361,16 +396,14 @@ class Network:
             return torch.no_grad()
         return lean.packing(lossy=self._lossy) if self._frozen_convolutions else nullcontext()
 
-    def _call(self, inputs: Inputs) -> tuple[Any, Tensor]:
+    def _call(self, inputs: Inputs) -> tuple[Any, Tensor | None]:
         layout = torch.channels_last if self._channels_last else torch.contiguous_format
         # Always a copy, since a model may change its input in place.
         images = inputs.images.to(self.dtype, memory_format=layout, copy=True)
         with torch.autocast(self.device.type, torch.bfloat16) if self._bfloat16 else nullcontext():
-            output = inputs.given_to(self._working, images)
+            output = marked(inputs.given_to(self._working, images))
         features, self._features = self._features, None
-        return output, features if features is not None and len(features) == len(images) else logits_of(
-            output
-        )
+        return output, features if features is not None and len(features) == len(images) else None
 
     def _classify(self, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
         """Note the features, and compute the logits in full precision: rounding them flips labels."""

@@ -73,6 +73,7 @@ class BatchNorms:
         )
         self.current = self.normalizing(self.stored, 0.0)
         self.foldable: set[int] = set()
+        self._only_normalizes: dict[int, bool] = {}
         for index, layer in enumerate(self.layers):
             if type(layer) in _PLAIN:
                 layer.forward = partial(self._plain, index)
@@ -131,14 +132,26 @@ class BatchNorms:
             return forward(*args, **kwargs)
 
     def _frozen(self, index: int, forward: Callable[..., Any], x: Tensor) -> Any:
-        """Normalize here, then run the layer with neutral values for whatever else it does."""
+        """Normalize here, then run the layer with neutral values for whatever else it does, if it does anything."""
         layer, y = self.layers[index], self._normalize(index, x)
+        if self._only_normalizes.get(index):
+            return y
         neutral = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1 - self.epsilon(index)}
         kept = {name: getattr(layer, name) for name in neutral if getattr(layer, name, None) is not None}
         try:
             for name, tensor in kept.items():
                 install(layer, name, torch.full_like(tensor, neutral[name]))
-            return forward(y)
+            before = None if index in self._only_normalizes else y.clone()
+            output = forward(y)
+            if before is not None and before.min() < 0:  # or else a ReLU would not show
+                same = isinstance(output, Tensor) and output.shape == y.shape
+                self._only_normalizes[index] = (
+                    same
+                    and "Frozen" in type(layer).__name__
+                    and not any(layer.children())
+                    and output.allclose(before, 1e-3)
+                )
+            return output
         finally:
             for name, tensor in kept.items():
                 install(layer, name, tensor)

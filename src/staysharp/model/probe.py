@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from staysharp.model.norms import BatchNorms
-from staysharp.model.outputs import logits_of, require_class_scores
+from staysharp.model.outputs import ByImage, logits_of
+from staysharp.tasks import Task, recognized
 
 
 @dataclass(frozen=True)
 class Anatomy:
+    task: Task
     classes: int
-    gives_probabilities: bool
     head: nn.Module | None
     """The layer whose input is the features: the one that makes the logits, else the last with weights."""
     convolutions: dict[int, nn.Conv2d]
@@ -23,8 +24,14 @@ class Anatomy:
     growth: float
     """Elements of the largest activation, per element of the input."""
 
+    @property
+    def gives_probabilities(self) -> bool:
+        return self.task.squashed
 
-def examine(model: nn.Module, norms: BatchNorms, images: Tensor, run: Callable[[], Any]) -> Anatomy:
+
+def examine(
+    model: nn.Module, norms: BatchNorms, images: Tensor, run: Callable[[], Any], task_name: str | None
+) -> Anatomy:
     calls: list[tuple[nn.Module, Tensor, int]] = []
     reads: list[tuple[int, Tensor, int]] = []
     weighted = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd)]
@@ -39,24 +46,27 @@ def examine(model: nn.Module, norms: BatchNorms, images: Tensor, run: Callable[[
         for i in norms.foldable
     ]
     try:
-        logits = logits_of(run())
+        output = run()
     finally:
         for hook in hooks:
             hook.remove()
-    require_class_scores(logits, len(images))
+    task = recognized(output, len(images), task_name, calls[-1][1] if calls else None)
+    classes = task.logits(output).shape[1]
 
     makers = {(id(y), version): layer for layer, y, version in calls}
     uses = Counter([layer for layer, _, _ in calls] + [index for index, _, _ in reads])
     pairs = [(index, makers.get((id(x), version))) for index, x, version in reads]
-    classes = logits.shape[1]
-    candidates = (
-        [layer for layer, y, _ in calls if y.data_ptr() == logits.data_ptr()]
-        or [layer for layer, y, _ in calls if y.shape[1:2] == (classes,)]
-        or [layer for layer, _, _ in calls]
-    )
+    candidates = []
+    if not isinstance(output, ByImage):
+        scores = logits_of(output)
+        candidates = (
+            [layer for layer, y, _ in calls if y.data_ptr() == scores.data_ptr()]
+            or [layer for layer, y, _ in calls if y.shape[1:2] == (scores.shape[1:2] or (1,))]
+            or [layer for layer, _, _ in calls]
+        )
     return Anatomy(
+        task=task,
         classes=classes,
-        gives_probabilities=bool((logits >= 0).all() and ((logits.sum(1) - 1).abs() < 1e-4).all()),
         head=candidates[-1] if candidates else None,
         convolutions={
             index: layer

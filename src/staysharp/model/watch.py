@@ -42,7 +42,10 @@ class Watch:
         if not differs.is_cuda:
             yield
             return
-        answer, arrived = differs.to("cpu", non_blocking=True), torch.cuda.current_stream(differs.device).record_event()
+        answer, arrived = (
+            differs.to("cpu", non_blocking=True),
+            torch.cuda.current_stream(differs.device).record_event(),
+        )
         yield
         arrived.synchronize()
         if answer:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from staysharp.domains import BLOCK, Array
+from staysharp.domains import BLOCK, LEAST_BLOCK, Array
 from staysharp.domains.detection import sampling_limit
 from staysharp.domains.signatures import SIZE, distance, spread
 from staysharp.monitor.health import Alert
@@ -153,6 +153,11 @@ class Rates:
                 "If nothing real explains that, label a few images: the model may be missing or inventing it.",
                 index,
             )
+
+
+def stretches(images: int) -> Array:
+    """Where images have no one class, what a stretch of 16 in a row shows stands for a class."""
+    return np.arange(images, dtype=float) // LEAST_BLOCK
 
 
 def breadth(answers: Array) -> float:

@@ -12,7 +12,7 @@ from staysharp.errors import InputError
 from staysharp.model.corrections import affine
 from staysharp.model.measuring import measure, strengths
 from staysharp.model.network import Inputs, Network, Pass
-from staysharp.monitor.alerts import Baseline
+from staysharp.monitor.alerts import Baseline, stretches
 from staysharp.monitor.degrading import DEGRADATIONS
 from staysharp.monitor.estimates import Confidence
 from staysharp.monitor.reference import Reference
@@ -34,15 +34,16 @@ def calibrated(source: SourceData) -> Reference:
     labelled, signatures, answers, sample = True, [], [], _Sample()
     for step, labels in source.steps(MOST_IMAGES):
         if counts is None:
-            counts = torch.zeros(step.classes, dtype=torch.int64)
-            groups = step.classes if step.classes <= MOST_CLASSES else 1
+            counts = torch.zeros(step.classes if network.task.whole_images else 1, dtype=torch.int64)
+            groups = len(counts) if len(counts) <= MOST_CLASSES else 1
             sums = torch.zeros(groups, 2, sum(network.corrections.widths), dtype=torch.float64)
         assert sums is not None
         labelled &= labels is not None
         for at in range(0, len(step.inputs), PIECE):
             result, moments = by_image(network, step.inputs[at : at + PIECE])
             classes = (result.logits.argmax(1) if labels is None else labels[at : at + PIECE]).cpu()
-            counts += classes.bincount(minlength=step.classes)
+            classes = classes if network.task.whole_images else torch.zeros(len(classes), dtype=torch.int64)
+            counts += classes.bincount(minlength=len(counts))
             sums.index_add_(0, classes % len(sums), moments)
             answers.append(classes.numpy())
             if labelled and step.images.ndim == 4:
@@ -67,9 +68,11 @@ def calibrated(source: SourceData) -> Reference:
         for mean, square in (pooled.unbind(-2), by_class.unbind(-2))
         for values in (mean, (square - mean**2).clamp(min=0))
     ]
-    baseline = Baseline.of(np.vstack(signatures), np.concatenate(answers))
+    baseline = Baseline.of(
+        np.vstack(signatures), np.concatenate(answers) if network.task.whole_images else stretches(images)
+    )
     reference = Reference(network.fingerprint, points, labelled, counts.numpy(), *statistics)
-    reference = replace(reference, signatures=baseline.spread, limit=baseline.limit)
+    reference = replace(reference, signatures=baseline.spread, limit=baseline.limit, task=network.task.name)
     return (
         sample.with_confidence(network, reference, step.inputs) if labelled and sample.entries else reference
     )

@@ -14,6 +14,8 @@ OFFSETS = (-1.1, 0.7)
 ACCURACY_ERROR, GAIN_ERROR = 0.22, 0.12
 """Scales of Student's t with 3 degrees of freedom: for the logit of accuracy, and the gain per changed answer."""
 FROZEN_WEIGHT = 0.2
+UNJUDGED = 2.5
+"""For a method that adapts whatever comes, that weight and the gain's error are so many times larger."""
 Z = 1.645
 
 
@@ -46,9 +48,9 @@ def sigmoid(x: Array) -> Array:
     return 1 / (1 + np.exp(-x))
 
 
-def beliefs(adapted: Array, frozen: Array, temperature: float) -> Array:
+def beliefs(adapted: Array, frozen: Array, temperature: float, doubt: float) -> Array:
     """For each image, the probabilities that the adapted and the frozen answer are right, going by both logits."""
-    joint = judge.softmax((adapted + FROZEN_WEIGHT * (frozen - adapted)) / temperature)
+    joint = judge.softmax((adapted + doubt * FROZEN_WEIGHT * (frozen - adapted)) / temperature)
     return np.take_along_axis(joint, np.stack([adapted.argmax(1), frozen.argmax(1)], 1), 1)
 
 
@@ -79,7 +81,7 @@ def accuracy(
 
 
 def gain(
-    changed: float, pairs: int, expected: float | None, differences: Array, residuals: Array
+    changed: float, pairs: int, expected: float | None, differences: Array, residuals: Array, doubt: float = 1
 ) -> Estimate:
     """The share of answers that are `changed`, out of so many `pairs`, times the gain g on each of those.
 
@@ -88,7 +90,9 @@ def gain(
     what was expected of that image.
     """
     grid, count = np.linspace(-1, 1, 401), len(differences)
-    log_density = np.zeros(len(grid)) if expected is None else _student((grid - expected) / GAIN_ERROR)
+    log_density = (
+        np.zeros(len(grid)) if expected is None else _student((grid - expected) / (doubt * GAIN_ERROR))
+    )
     if count:
         seen = differences.mean() if expected is None else expected + residuals.mean()
         variance = (count * differences.var() + 2) / (count + 2) / count

@@ -35,6 +35,10 @@ class Logbook:
 
     classes: int = 0
     seen: int = 0
+    whole_images: bool = True
+    """Whether each image has one class. Otherwise only the input is watched."""
+    doubt: float = 1.0
+    """See `estimates.UNJUDGED`."""
     reset_at: int = 0
     refitted: bool = False
     """Whether a head that labels have taught answers now. The reference cannot tell how well."""
@@ -72,6 +76,8 @@ class Logbook:
         if len(rows) < BASELINE:
             return replace(self, signatures=rows)
         first = rows[:BASELINE].astype(float)
+        if not self.whole_images:
+            first[:, SIZE] = alerts.stretches(BASELINE)
         baseline, margin = Baseline.of(first[:, :SIZE], first[:, SIZE]), float(first[:, -1].mean())
         return replace(self, signatures=rows[-BLOCK:], baseline=baseline, margin=margin)
 
@@ -90,6 +96,13 @@ class Logbook:
     def health(self, reference: Reference | None, *, judges: bool, fallen_back: bool) -> Health:
         """`judges` is whether the method adapts only where it has found a shift."""
         images, labels = self.images, self._current(self.labels)
+        adapted = float(images[:, ADAPTED].mean()) if len(images) else 0.0
+        if not self.whole_images:
+            return Health(
+                len(images),
+                adapted=adapted,
+                alerts=tuple(self._alerts(reference, None, judges=judges, fallen_back=False)),
+            )
         labels = labels[labels[:, TIME] >= self.seen - LABEL_LIFE]
         if fallen_back:  # the labels' rows describe the adapted model
             labels = labels.copy()
@@ -112,7 +125,7 @@ class Logbook:
             accuracy=accuracy,
             frozen_accuracy=None if accuracy is None or gain is None else estimates.less(accuracy, gain),
             gain=None if accuracy is None else gain,
-            adapted=float(images[:, ADAPTED].mean()) if len(images) else 0.0,
+            adapted=adapted,
             changed=changed,
             class_rates=tuple(rates.tolist()),
             labels=len(labels),
@@ -122,7 +135,9 @@ class Logbook:
 
     def _comparison(self, adapted: Array, frozen: Array, reference: Reference | None) -> Array:
         offset = float(np.clip(self._offset(reference) or 0, *estimates.OFFSETS))
-        beliefs = estimates.beliefs(adapted, frozen, _temperature(reference) * math.exp(-offset / 2))
+        beliefs = estimates.beliefs(
+            adapted, frozen, _temperature(reference) * math.exp(-offset / 2), self.doubt
+        )
         rows = np.zeros((len(adapted), 7))  # in single precision, `seen` would round within days
         rows[:, ANSWER], rows[:, FROZEN_ANSWER] = adapted.argmax(1), frozen.argmax(1)
         rows[:, CONFIDENCE] = judge.softmax(adapted / _temperature(reference)).max(1)
@@ -167,7 +182,7 @@ class Logbook:
             return changed, None
         differences = (settled[:, [ANSWER, FROZEN_ANSWER]] == settled[:, [LABEL]]) @ np.array([1.0, -1.0])
         residuals = differences - settled[:, EXPECTED_GAIN]
-        return changed, estimates.gain(changed, len(pairs), expected, differences, residuals)
+        return changed, estimates.gain(changed, len(pairs), expected, differences, residuals, self.doubt)
 
     def _alerts(
         self, reference: Reference | None, gain: Estimate | None, *, judges: bool, fallen_back: bool
@@ -184,9 +199,11 @@ class Logbook:
         found = [alerts.FALLEN_BACK] if fallen_back else []
         if shifted:
             idle = len(latest) >= 2 * BLOCK and not latest[-2 * BLOCK :, ADAPTED].any()
-            harmed = signatures[:, -1].mean() < LOSS * margin
+            harmed = not self.whole_images or signatures[:, -1].mean() < LOSS * margin
             losing = adapting and gain is not None and gain.low < gain < 0 and gain.high < -gain
             found = [alerts.SHIFTED, *(found or [alerts.NOT_HELPING] * bool((idle and harmed) or losing))]
+        if not self.whole_images:
+            return found
         usual = self.rates.usual(WINDOW, self.classes)
         usual = reference.counts if reference and usual.sum() < BASELINE else usual
         shares = usual / usual.sum() if shifted and usual.sum() >= BLOCK / 2 else None

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from staysharp.domains import Array
 from staysharp.domains.glance import Glance
+from staysharp.monitor.estimates import UNJUDGED
 from staysharp.monitor.fallback import Contest
 from staysharp.monitor.health import Health
 from staysharp.monitor.logbook import REFITTED, Logbook
@@ -22,7 +23,7 @@ from staysharp.parts.step import Step
 COMPARED_SHARE, FIRST_COMPARED = 1 / 40, 12.0
 """The frozen model also sees this share of the adapted samples, and the first few."""
 SIGNED_EVERY = 4
-"""Where the method has no use for signatures, only every so many samples get one."""
+"""Where the method has no use for signatures, only every so many samples after the baseline get one."""
 REMEMBERED_LABELS = 4096
 
 
@@ -39,6 +40,9 @@ class Monitor(Part):
     @property
     def fallen_back(self) -> bool:
         return self.contest.frozen_answers
+
+    def expect(self, *, judges: bool) -> None:
+        self.logbook = replace(self.logbook, doubt=1.0 if judges else UNJUDGED)
 
     def prepare(self, source: SourceData) -> None:
         self.reference = self.reference or source.reference
@@ -57,23 +61,32 @@ class Monitor(Part):
         self, step: Step, prediction: Prediction, adapted: Sequence[bool], *, refitted: bool
     ) -> None:
         logits, samples, reference = (
-            _logits(step.on_host(prediction.probabilities)),
+            _logits(step.summary(prediction.probabilities)),
             [*step.samples],
             self.reference,
         )
         features = step.on_host(prediction.basis.features) if reference and reference.confidence else logits
         book = self.logbook if self.logbook.refitted == refitted else replace(self.logbook, refitted=refitted)
-        signed = (
-            samples if step.glance.known is not None else samples[-book.seen % SIGNED_EVERY :: SIGNED_EVERY]
-        )
+        sparing = step.glance.known is None and book.baseline is not None
+        signed = samples[-book.seen % SIGNED_EVERY :: SIGNED_EVERY] if sparing else samples
+        if not step.network.task.whole_images and book.whole_images:
+            book = replace(book, whole_images=False)
         book = book.answered(logits, features, np.array(adapted), np.array(samples, int), reference)
         if signed:
             book = book.glanced(step.glance[signed].signatures, logits[signed])
-        compared = [] if refitted else list(step.compared)
-        candidates = [row for row in samples if adapted[row]]
+        self.logbook = book
+        if book.whole_images:
+            self._compare(step, logits, [row for row in samples if adapted[row]])
+
+    def _compare(self, step: Step, logits: Array, candidates: list[int]) -> None:
+        book, reference = self.logbook, self.reference
+        compared = [] if book.refitted else list(step.compared)
         self.owed += COMPARED_SHARE * len(candidates) - sum(len(pair[0]) for pair in compared)
         self.owed = max(self.owed, -FIRST_COMPARED)
-        if candidates and self.owed >= min(len(candidates), 4):  # a pass over fewer costs nearly as much
+        worthwhile = 4 if step.images.is_cpu else 32  # a pass over fewer costs nearly as much
+        if candidates and self.owed >= min(
+            len(candidates), worthwhile if len(book.pairs) else FIRST_COMPARED
+        ):
             rows = candidates[-int(self.owed) :]
             frozen = step.network.run(step.inputs[torch.tensor(rows)])
             compared.append((logits[rows], _logits(step.on_host(frozen.probabilities))))
@@ -100,9 +113,10 @@ class Monitor(Part):
         self._note(answers)
 
     def refitted(self, refitted: bool, left_out: Taught | None) -> None:
-        """Until more labels come, a new head's answers to its own, each left out in turn, stand for them."""
-        self.logbook = replace(self.logbook, refitted=refitted)
-        if refitted and left_out is not None and not self.logbook.labels[:, REFITTED].any():
+        """A new head's answers to its own labels, each left out in turn, replace those of the heads before it."""
+        self.logbook = book = replace(self.logbook, refitted=refitted)
+        if refitted and left_out is not None:
+            self.logbook = replace(book, labels=book.labels[book.labels[:, REFITTED] == 0])
             self._note(left_out)
 
     def health(self, *, judges: bool) -> Health:

@@ -52,6 +52,7 @@ class Reference:
     signatures: Array = field(default_factory=lambda: np.empty(0))
     limit: float | None = None
     confidence: Confidence | None = None
+    task: str = "classification"
 
     @property
     def images(self) -> int:
@@ -90,7 +91,7 @@ class Reference:
         import safetensors.numpy  # here, since an exported folder runs without it
 
         arrays = {name: np.ascontiguousarray(getattr(self, name)) for name in _ARRAYS}
-        plain = {name: getattr(self, name) for name in ("model", "points", "labelled", "limit")}
+        plain = {name: getattr(self, name) for name in ("model", "points", "labelled", "limit", "task")}
         facts = json.dumps(plain | {"confidence": self.confidence and asdict(self.confidence)})
         header = {
             "format": FORMAT,

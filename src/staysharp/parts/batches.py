@@ -1,5 +1,7 @@
 """Checking the caller's batch, and reading its pixels."""
 
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,16 @@ def as_batch(images: Any, device: torch.device) -> Tensor:
     if images.device != device:
         raise InputError(f"The batch is on {images.device} but the model is on {device}. Move one of them.")
     return images.clone() if images.is_inference() else images.detach()
+
+
+def is_list_of_images(images: Any) -> bool:
+    listed = isinstance(images, list | tuple) and len(images) > 0
+    return listed and all(isinstance(image, Tensor) and image.ndim == 3 for image in images)
+
+
+def by_size(images: Sequence[Tensor]) -> list[Tensor]:
+    """A batch for each run of images of one size."""
+    return [torch.stack([*run]) for _, run in groupby(images, lambda image: image.shape)]
 
 
 def as_labels(given: Any, images: int, classes: int) -> Tensor:

@@ -23,7 +23,8 @@ class Objective(Part):
 @dataclass(eq=False)
 class Entropy(Objective):
     def loss(self, step: Step) -> Tensor:
-        return losses.entropy(step.live.logits)
+        entropies = losses.entropy(step.live.logits.movedim(1, -1))
+        return entropies if entropies.ndim == 1 else entropies.flatten(1).mean(1)
 
 
 @dataclass(eq=False)

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from staysharp.errors import InputError, OptionError
 from staysharp.model.network import Inputs, Network
+from staysharp.parts.batches import by_size, is_list_of_images
 from staysharp.parts.step import Step
+from staysharp.tasks import Detection
 
-Labelled = tuple[Inputs, Tensor | None]
+Labelled = tuple[Inputs, Any]
 
 
 class SourceData:
@@ -39,9 +41,7 @@ class SourceData:
         for number, (inputs, labels) in enumerate(self._read(limit, labelled)):
             step = self._make_step(inputs)
             step.label = f"source {number}"
-            if labels is not None and not (labels.min() >= 0 and labels.max() < step.classes):
-                raise InputError(f"source_data has labels outside the model's 0 to {step.classes - 1}.")
-            yield step, None if labels is None else labels.to(step.network.device)
+            yield step, _classes(labels, step)
 
     def keep(self, limit: int, max_bytes: int) -> list[Labelled]:
         """Hold the first labelled batches in memory, so that `steps` can go over them again."""
@@ -64,7 +64,7 @@ class SourceData:
             raise missing
         self._rest = self._rest or iter(self._batches)
         left = limit
-        for batch in chain(self._kept, self._rest):
+        for batch in chain(self._kept, chain.from_iterable(map(self._by_size, self._rest))):
             pair: Any = (*batch, None) if isinstance(batch, tuple | list) else (batch, None)
             images, labels = pair[:2]
             if labelled and labels is None:
@@ -75,12 +75,19 @@ class SourceData:
                 inputs = images if isinstance(images, Inputs) else self._with_arguments(images, pair[2:-1])
                 if len(images) > left:
                     inputs = self._make_step(inputs).inputs[:left]
-                yield inputs, None if labels is None else torch.as_tensor(labels)[:left].long()
+                yield inputs, None if labels is None else labels[:left]
             left -= len(images)
             if left <= 0:
                 return
         if left == limit:
             raise missing
+
+    def _by_size(self, batch: Any) -> Sequence[Any]:
+        """A detector's images may come as a list, alone or before their targets."""
+        for images in (batch, *(batch[:1] if isinstance(batch, tuple | list) else ())):
+            if self.network.declared_task == Detection.name and is_list_of_images(images):
+                return by_size(images)
+        return [batch]
 
     def _with_arguments(self, images: Tensor, rest: Sequence[Any]) -> Inputs:
         """Of what follows the labels: the arguments that the model requires, and a mapping's that it names.
@@ -95,3 +102,18 @@ class SourceData:
             for p in self._parameters
         )
         return Inputs(images, tuple(rest[:required]), kwargs)
+
+
+def _classes(given: Any, step: Step) -> Tensor | None:
+    """Masks, boxes and sets of labels are of no use to any method."""
+    if given is None or not step.network.task.whole_images:
+        return None
+    labels = torch.as_tensor(given).long().flatten()
+    if len(labels) != len(step.images):
+        raise InputError(
+            "source_data has several labels for each image. Give each its class index or, if the model has a "
+            "sigmoid for each label, pass task='multilabel'."
+        )
+    if not (labels.min() >= 0 and labels.max() < step.classes):
+        raise InputError(f"source_data has labels outside the model's 0 to {step.classes - 1}.")
+    return labels.to(step.network.device)

@@ -66,6 +66,8 @@ class Step:
     fetched: list[tuple[Tensor, Array]] = field(default_factory=list)
     compared: list[tuple[Array, Array]] = field(default_factory=list)
     """Adapted and frozen logits of the same recent samples, where a part has had to compute both."""
+    unchecked: list[Tensor] | None = None
+    """If given, flags that must all hold for the step to stand, which are read once it is over."""
     importance: Tensor = field(init=False)
     """Each image's weight in the loss, once selected."""
     gradient: Tensor | None = field(default=None, init=False)
@@ -145,12 +147,26 @@ class Step:
             self._done[key] = compute()
         return self._done[key]
 
+    def holds(self, flag: Tensor) -> bool:
+        """Reading a GPU's flag is a wait, so it may be taken on trust. See `unchecked`."""
+        if self.unchecked is None:
+            return bool(flag)
+        self.unchecked.append(flag)
+        return True
+
     def on_host(self, tensor: Tensor) -> Array:
         """As an array. Each copy from a GPU is a wait, so a step makes it once."""
         known = next((array for other, array in self.fetched if other is tensor), None)
         if known is None:
             self.fetched.append((tensor, known := tensor.detach().float().cpu().numpy()))
         return known
+
+    def summary(self, probabilities: Tensor) -> Array:
+        """For each image, the mean probability of each class over its places."""
+        if not any(other is probabilities for other, _ in self.fetched):
+            summary = self.network.task.summary(probabilities.detach())
+            self.fetched.append((probabilities, summary.float().cpu().numpy()))
+        return self.on_host(probabilities)
 
     def answered(self, rows: Sequence[Lane]) -> Pass | None:
         """The pass that was made ahead, if it stands for one with these lanes."""

@@ -75,7 +75,7 @@ class Update(Part):
 
     def apply(self, step: Step, gradients: Sequence[Tensor], rate: float = 1.0) -> bool:
         """Move the trained tensors, unless a gradient is not finite."""
-        if not all(gradient.isfinite().all() for gradient in gradients):
+        if not all(step.holds(gradient.isfinite().all()) for gradient in gradients):
             return False
         for (key, (part, leaf)), gradient in zip(step.trained.items(), gradients, strict=True):
             moved, self.optimizers[key] = self.stepped(step, leaf, gradient, self.optimizers.get(key), rate)

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from staysharp.errors import import_extra
 
-TEXTS_AT_ONCE = 64
+TEXTS_AT_ONCE, MOST_PROMPTS = 64, 16
 
 
 def is_zero_shot(model: nn.Module) -> bool:
@@ -36,18 +36,53 @@ class ZeroShot(nn.Module):
             self.head.bias = nn.Parameter(weight.new_zeros(len(weight)) + getattr(model, "logit_bias", 0))
 
     def forward(self, pixel_values: Tensor) -> Tensor:
-        resized = pixel_values.shape[2:] != (self.vision_model.config.image_size,) * 2
-        pooled = self.vision_model(pixel_values=pixel_values, interpolate_pos_encoding=resized).pooler_output
-        return self.head(functional.normalize(self.visual_projection(pooled)))
+        return self.head(_seen(self, pixel_values))
 
-    def as_whole_model(self, logits: Tensor, image_embeds: Tensor | None = None) -> Any:
-        """These logits as CLIP and SigLIP return theirs. The images' embeddings are the head's input."""
+
+class Prompted(nn.Module):
+    """Is called as the whole model is, but holds only its image tower, and encodes the same texts only once."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.vision_model = model.vision_model
+        self.visual_projection = getattr(model, "visual_projection", nn.Identity())
+        self._texts = _Texts(model)
+
+    def forward(self, input_ids: Tensor, pixel_values: Tensor, attention_mask: Tensor | None = None) -> Any:
+        embeddings = _seen(self, pixel_values).float()
+        with torch.autocast(embeddings.device.type, enabled=False):
+            head = self._texts(input_ids, attention_mask)
+            weight = head.weight.detach().to(embeddings)
+            logits = functional.linear(embeddings, weight, head.bias.detach().to(embeddings))
         return import_extra("transformers.models.clip.modeling_clip", "hf").CLIPOutput(
             logits_per_image=logits,
             logits_per_text=logits.T,
-            text_embeds=functional.normalize(self.head.weight.detach()),
-            image_embeds=image_embeds,
+            text_embeds=functional.normalize(weight),
+            image_embeds=embeddings,
         )
+
+
+class _Texts:
+    """Keeps the text tower out of the tree of modules, where it would be corrected as if it saw images."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._heads: dict[str, nn.Linear] = {}
+
+    def __call__(self, input_ids: Tensor, attention_mask: Tensor | None) -> nn.Linear:
+        text = {"input_ids": input_ids} | (
+            {} if attention_mask is None else {"attention_mask": attention_mask}
+        )
+        key = repr([values.tolist() for values in text.values()])
+        head = self._heads.get(key) or ZeroShot(self._model, **text).head
+        self._heads = {key: head} if len(self._heads) > MOST_PROMPTS else self._heads | {key: head}
+        return head
+
+
+def _seen(towers: Any, pixel_values: Tensor) -> Tensor:
+    resized = pixel_values.shape[2:] != (towers.vision_model.config.image_size,) * 2
+    pooled = towers.vision_model(pixel_values=pixel_values, interpolate_pos_encoding=resized).pooler_output
+    return functional.normalize(towers.visual_projection(pooled))
 
 
 def _embedded(model: Any, text: dict[str, Tensor]) -> Tensor:

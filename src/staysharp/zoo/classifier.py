@@ -3,12 +3,14 @@
 import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import nn
 
 from staysharp.errors import ModelError, OptionError
-from staysharp.model.outputs import logits_of, require_class_scores
+from staysharp.model.outputs import ByImage, logits_of, marked
+from staysharp.tasks import Task, declared, recognized
 from staysharp.zoo.preprocessing import Preprocessing
 
 
@@ -21,11 +23,26 @@ class Classifier:
     class_names: list[str] | None = None
     name: str = "model"
     task: str | None = None
-    """Either "segmentation" or "detection", or None for a model that returns a row for each image."""
+    """A name in `tasks.TASKS`, where it is known without running the model."""
+
+    @property
+    def meaning(self) -> Task:
+        """Its task, as its output shows."""
+        return self._probed[0]
+
+    @property
+    def class_count(self) -> int:
+        """How many classes or labels there are. A detector that lists its boxes has as many as it has names."""
+        task, output = self._probed
+        if isinstance(output, ByImage):
+            return len(self.class_names or ())
+        count = task.confidences(task.logits(output)).shape[1]
+        no_object = logits_of(output).ndim == 3 and len(self.class_names or ()) != count
+        return count - no_object
 
     @cached_property
-    def class_count(self) -> int:
-        """The number of outputs, found by classifying two blank pictures."""
+    def _probed(self) -> tuple[Task, Any]:
+        """From two blank pictures."""
         height, width = self.preprocessing.size
         channels = self.preprocessing.channels
         like = next(self.module.parameters(), torch.zeros(()))
@@ -35,9 +52,7 @@ class Classifier:
         except Exception as error:
             kind = "grey" if channels == 1 else "RGB"
             raise ModelError(f"{self.name} fails on a {height}x{width} {kind} image: {error}") from error
-        logits = logits_of(output)
-        require_class_scores(logits, 2)
-        return logits.shape[1]
+        return recognized(marked(output), 2, declared(self.module, self.task)), marked(output)
 
     def check(self) -> None:
         """Refuse a module that fails at the input size, or whose outputs do not match the class names."""

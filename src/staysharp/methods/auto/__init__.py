@@ -6,6 +6,7 @@ from functools import partial
 
 from torch.optim import Adam
 
+from staysharp.domains.bank import DOMAINS, LANES
 from staysharp.domains.budget import RATE
 from staysharp.methods.auto.budget import Budget
 from staysharp.methods.auto.domains import Domains
@@ -32,8 +33,8 @@ def auto(
     prior_correction: bool = False,
     alignment: float = 50.0,
     clarity: float = 8.0,
-    domains: int = 32,
-    lanes: int = 8,
+    domains: int = DOMAINS,
+    lanes: int = LANES,
 ) -> Recipe:
     """Keep a small correction for each domain, and use it where a test without labels favours it.
 

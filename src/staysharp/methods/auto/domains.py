@@ -17,8 +17,8 @@ class Domains(Policy):
         lanes: How many may be interleaved.
     """
 
-    capacity: int = 32
-    lanes: int = 8
+    capacity: int
+    lanes: int
     bank: Bank = state(Bank(), on_reset="keep")
 
     def __post_init__(self) -> None:

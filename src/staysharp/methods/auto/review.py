@@ -53,6 +53,10 @@ class Review(Part):
         if view is inputs:
             trial.known["full"] = trial.logits
         step.signals["divergence"] = trial.gap
+        if not network.task.whole_images:
+            return review.concluded(
+                domain, trial, Verdict("early" if trial.gap > 0.2 or not self.gate else "frozen", False)
+            )
         shares = review.expected_mix(targets.shares(), trial.logits, stored=targets.are_stored(network))
         known_mix, stand_in = targets.class_shares is not None, targets.are_stand_ins(network)
         domain = review.reviewed(

@@ -50,7 +50,7 @@ class Targets(Part):
         if self.reference is None:
             return
         self.reference.require_model(network.fingerprint, network.corrections.widths)
-        self.require_classes(len(self.reference.counts))
+        self.require_classes(len(self.reference.counts) if len(self.reference.counts) > 1 else None)
 
     def prepare(self, source: SourceData) -> None:
         if self.reference is None and source.given:
@@ -62,7 +62,9 @@ class Targets(Part):
     def are_stand_ins(self, network: Network) -> bool:
         return self.reference is None and not network.corrections.batch_norms
 
-    def require_classes(self, classes: int) -> None:
+    def require_classes(self, classes: int | None) -> None:
+        if self.class_shares is not None and classes is None:
+            raise OptionError("class_shares needs one class for each image. Leave it out for this task.")
         if self.class_shares is not None and len(self.class_shares) != classes:
             raise OptionError(
                 f"class_shares has {len(self.class_shares)} numbers, but the model has {classes} classes."

@@ -37,7 +37,7 @@ class Tracker(Readout):
     learns = True
 
     def predict(self, step: Step) -> Prediction:
-        self.review.targets.require_classes(step.classes)
+        self.review.targets.require_classes(step.classes if step.network.task.whole_images else None)
 
         def reviewed(domain: Domain, rows: list[int]) -> Domain:
             kept = step.inputs if len(rows) == len(step.inputs) else step.inputs[torch.tensor(rows)]
@@ -76,7 +76,7 @@ class Tracker(Readout):
         return answer(network, inputs, self.deployment(network, weights).by_row(inputs.images))
 
     def finish(self, step: Step) -> None:
-        probabilities = step.on_host(step.once(self, lambda: step.live).probabilities)
+        probabilities = step.summary(step.once(self, lambda: step.live).probabilities)
 
         def learned(domain: Domain, rows: list[int]) -> Domain:
             domain = self.learner(step, domain.predicted(probabilities[rows]))

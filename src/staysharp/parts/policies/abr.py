@@ -62,7 +62,8 @@ class ABR(Policy):
         self.age += 1
         if self.age > self.interval - self.probes:
             before = step.run(weights=self.earlier).probabilities
-            self.flips.append(label_flips(step.live.probabilities.detach(), before))
+            terms = label_flips(step.live.probabilities.detach(), before)
+            self.flips.append(terms.reshape(len(terms), -1).mean(1))
         if self.age < self.interval:
             return False
         terms = torch.cat(self.flips)

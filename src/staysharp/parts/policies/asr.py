@@ -39,6 +39,7 @@ class ASR(Policy):
     age: int = state(0)
     averages: Tensor | None = state(on_reset="keep")
     strength: float = state(0.0, on_reset="keep")
+    needs_classes = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -20,6 +20,8 @@ class Policy(Part):
 
     restore: str | float = field(default="source", kw_only=True)
     rules: ClassVar[tuple[str, ...]] = ("source",)
+    needs_classes: ClassVar[bool] = False
+    """Whether it works only where each image has one class."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.restore, str):
