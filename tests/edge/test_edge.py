@@ -218,13 +218,22 @@ def test_models_that_cannot_be_exported_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "task"),
-    [(make(classes=1), "one logit"), (nn.Sequential(make().conv1, make().bn1), "(?i)segment")],
+    ("model", "declared", "task"),
+    [(make(), "multilabel", "multilabel"), (nn.Sequential(make().conv1, make().bn1), None, "segmentation")],
 )
-def test_only_softmax_classifiers_are_exported(model, task, tmp_path):
-    with pytest.raises(ModelError, match=task):
-        export(Classifier(model, LEVELS), tmp_path / "folder")
+def test_other_tasks_are_refused_by_name(model, declared, task, tmp_path):
+    with pytest.raises(ModelError, match=f"is a {task} model"):
+        export(Classifier(model, LEVELS, task=declared), tmp_path / "folder")
     assert not contents(tmp_path)
+
+
+@pytest.mark.parametrize("last", [nn.Identity(), nn.Sigmoid()])
+def test_one_logit_is_two_classes(last, tmp_path):
+    model = make(classes=1)
+    export(Classifier(nn.Sequential(model, last), LEVELS), tmp_path / "folder")
+    adapter, scores = edge.load(tmp_path / "folder"), model(SHIFTED).detach()
+    np.testing.assert_allclose(adapter.frozen(SHIFTED.numpy()), torch.cat([0 * scores, scores], 1), 0, 0.01)
+    assert np.isfinite(run(adapter, SHIFTED)).all()
 
 
 def test_only_an_untouched_export_is_replaced_and_only_whole(copied, tmp_path):

@@ -57,6 +57,10 @@ def pointwise_head():
     return nn.Sequential(*layers, nn.Flatten())
 
 
+def segmenter():
+    return nn.Sequential(*pointwise_head()[:4], nn.Upsample(scale_factor=2, mode="bilinear"))
+
+
 def hugging_face():
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], num_labels=5)
     return transformers.ResNetForImageClassification(config)
@@ -64,6 +68,8 @@ def hugging_face():
 
 KINDS = {
     "first filters": Deep,
+    "one logit": partial(Net, classes=1),
+    "segmenter": segmenter,
     "with activation": partial(Net, timm.layers.BatchNormAct2d),
     "frozen norm": partial(Net, FrozenBatchNorm2d),
     "group norm": partial(Net, partial(nn.GroupNorm, 2)),

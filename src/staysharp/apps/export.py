@@ -69,15 +69,18 @@ def export(
     require_free(output, overwrite=overwrite)
     onnx_runtime.load()
     import_extra("onnx", "onnxruntime")
-    if classifier.task is not None:
-        raise ModelError(f"{classifier.name} is for {classifier.task}, and only classifiers can be exported.")
     preprocessing, targets = classifier.preprocessing, Targets(as_reference(reference), class_shares)
-    network = Network(classifier.module, "corrections", "float32")
+    network = Network(classifier.module, "corrections", "float32", task=classifier.task)
     network = network.converted(
         lambda tensor: tensor.cpu().float() if tensor.is_floating_point() else tensor.cpu()
     )
     probe = network.paired(Inputs(noise_like(torch.empty(0, preprocessing.channels, *preprocessing.size), 2)))
     network.meet(probe)
+    if not network.task.whole_images:
+        raise ModelError(
+            f"{classifier.name} is a {network.task.name} model, and only those that give an image one class can "
+            "be exported. Adapt it with staysharp run or staysharp.adapt."
+        )
     targets.start(network)
     targets.require_classes(network.anatomy.classes)
     if targets.are_stand_ins(network):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from staysharp.domains import BLOCK, judge
-from staysharp.domains.bank import Bank
+from staysharp.domains.bank import DOMAINS, LANES, Bank
 from staysharp.domains.glance import Glance
 from staysharp.edge import batches
 from staysharp.edge.folder import Description
@@ -21,8 +21,6 @@ from staysharp.monitor.logbook import Logbook
 from staysharp.parts.base import require_number
 from staysharp.parts.screen import Screen
 from staysharp.runtimes import Floats
-
-DOMAINS, LANES = 32, 8
 
 
 def load(folder: str | os.PathLike[str], *, threads: int = 0, seed: int = 0) -> "Adapter":

@@ -12,7 +12,6 @@ from staysharp.domains.alignment import Statistics, aligned, chained
 from staysharp.errors import import_extra
 from staysharp.model.inputs import Inputs
 from staysharp.model.network import Network
-from staysharp.model.outputs import logits_of
 from staysharp.model.probe import features_at
 from staysharp.runtimes.graph import Program, Values
 
@@ -33,9 +32,8 @@ class Predicting(Program):
 
     def __call__(self, images: Tensor, values: Values) -> Any:
         output, taken = super().__call__(images, {**values, **self._own})
-        logits, anatomy = logits_of(output), self._network.anatomy
-        logits = logits.clamp(min=1e-30).log() if anatomy.gives_probabilities else logits
-        return logits.clamp(min=-1e4), features_at(anatomy.head, taken)  # a class may be masked with −∞
+        logits = self._network.task.logits(output).clamp(min=-1e4)  # a class may be masked with −∞
+        return logits, features_at(self._network.anatomy.head, taken)
 
     def _at(self, values: Values, index: int, x: Tensor, axis: int) -> Tensor:
         corrections = self._network.corrections

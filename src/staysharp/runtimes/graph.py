@@ -51,7 +51,10 @@ class Program:
         self._taken: Tensor | None = None
         self.corrections = None if at_point is None else Corrections(self._model, torch.empty(0))
         if self.corrections is not None and self.corrections.batch_norms:
-            BatchNorms(self._model).current.instead = lambda index, x: self._point(index, 1, x)
+            norms = BatchNorms(self._model)
+            norms.current.instead = lambda index, x: self._point(index, 1, x)
+            # Finding that out reads the activations, which a graph cannot.
+            norms._only_normalizes = dict.fromkeys(range(len(norms.layers)), False)
         elif self.corrections is not None:
             for index, layer in enumerate(map(self._model.get_submodule, self.corrections.paths)):
                 point = partial(self._point, index, -1 if isinstance(layer, nn.Linear) else 1)
