@@ -54,6 +54,14 @@ def resumed(server, folder, states, lights, numbers):
     return own
 
 
+def at_rest(server, folder, state, name):
+    """Megabytes in use. Loading one more stream makes the server give back what its last pass left free."""
+    server.rest()
+    shutil.copy(state, folder.file(name))
+    server.health(name)
+    return server.rest()
+
+
 def timed(server, own, seconds, rate=None):
     """Frames a second at full load, and the 99th percentile in ms at `rate`, or else at half of that."""
 
@@ -97,15 +105,15 @@ def main():
         folder = StateFolder(Path(path))
         states = first_states(server, folder, lights)
         own = resumed(server, folder, states, lights, range(CAMERAS))
-        few = server.rest()
+        few = at_rest(server, folder, states[0], "few")
         speed, late = timed(server, own, arguments.seconds, frozen[0] / 2)
         print(f"Throughput {speed / frozen[0]:.2f} (target 0.7); 99th percentile {late / frozen[1]:.2f} (2)")
         if arguments.streams:
             for first in range(CAMERAS, arguments.streams, CAMERAS):
                 resumed(server, folder, states, lights, range(first, min(first + CAMERAS, arguments.streams)))
-            many = server.rest()
+            many = at_rest(server, folder, states[0], "many")
             print(
-                f"{(many - few) / (arguments.streams - CAMERAS):.1f} MB for each further stream (target 3). "
+                f"{(many - few) / (arguments.streams + 1 - CAMERAS):.1f} MB for each further stream (target 3). "
                 f"At {arguments.streams} streams (1,500 at 200): {many:.0f} MB once learning rests, and a peak of "
                 f"{server.megabytes('VmHWM'):.0f}. Shared libraries are {server.megabytes('RssFile'):.0f} of both."
             )

@@ -46,7 +46,8 @@ def page(settings: Settings, streams: Sequence[Json], down: int) -> str:
     return (
         '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8"><title>staysharp server</title>'
         '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">'
-        f'<meta http-equiv="refresh" content="10">{_STYLE}</head><body><h1>staysharp <span>server</span></h1>'
+        f'<meta http-equiv="refresh" content="10">{_STYLE}<style>td {{ white-space: nowrap; }}</style></head>'
+        "<body><h1>staysharp <span>server</span></h1>"
         f"{''.join(blocks)}{alerts and f'<h3>Alerts</h3><dl>{alerts}</dl>'}</body></html>"
     )
 
