@@ -129,7 +129,7 @@ def class_folders(count):
 def start(arguments, stdin=os.devnull, stdout=os.devnull, file_size=None, spare_memory=None):
     """The command as a process of its own, forked from one that has done the slow imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["staysharp.cli", "staysharp.apps.run.job", "torch._dynamo", "pytest"])
+    context.set_forkserver_preload(["staysharp.cli", "staysharp.apps.run.opening", "torch._dynamo", "pytest"])
     process = context.Process(
         target=_main, args=(arguments, stdin, stdout, file_size, spare_memory), daemon=True
     )

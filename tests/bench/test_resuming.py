@@ -125,9 +125,13 @@ def test_checkpoints_do_not_grow(bench, monkeypatch):
         sizes.append(path.stat().st_size)
 
     monkeypatch.setattr(Adapter, "save", measured)
-    bench("--method tent --corruptions contrast --images-per-domain 480 --checkpoint-seconds 1e-9")
-    assert len(sizes) == 60
-    assert max(sizes) - sizes[9] < 300  # numbers gain digits; one row of the trace takes about 200 bytes
+    stream = (
+        "--stream recurring --option laps=30 --corruptions contrast --images-per-domain 480 --batch-size 160"
+    )
+    bench(f"--method tent {stream} --checkpoint-seconds 1e-9")
+    assert len(sizes) == 90
+    filled = max(sizes[:65])  # the monitor's windows are full after 10,000 images
+    assert max(sizes) - filled < 300  # numbers gain digits; one row of the trace takes about 200 bytes
 
 
 def test_a_lost_ray_workers_job_resumes_from_its_checkpoint(bench):

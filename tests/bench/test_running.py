@@ -311,6 +311,6 @@ def test_damaged_and_newer_results_are_refused(bench):
     (run.folder / "predictions.bin").write_bytes(bytes(95 * 6))
     with pytest.raises(StateError, match="should hold 96 predictions"):
         run.predictions()
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 3}))
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 4}))
     with pytest.raises(StateError, match="newer format"):
         read_runs(bench.folder / "out")

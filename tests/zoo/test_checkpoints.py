@@ -50,8 +50,13 @@ def test_timms_best_checkpoint_brings_its_preprocessing(network, tmp_path):
     assert zoo.load(NAME, tmp_path / "model_best.pth.tar", size=32).preprocessing.size == (32, 32)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_records_beside_the_weights(network, tmp_path, zipped):
+def test_the_format_from_before_zip_files_is_named(network, tmp_path):
+    torch.save(network.state_dict(), tmp_path / "w", _use_new_zipfile_serialization=False)
+    with pytest.raises(ModelError, match=r"before PyTorch 1\.6.*convert it"):
+        zoo.load(NAME, tmp_path / "w")
+
+
+def test_records_beside_the_weights(network, tmp_path):
     records = {
         "best": [np.float64(0.9), np.float32(0.5), np.int64(3), np.bool_(True)],
         "confusion": [np.eye(4), np.zeros(0), np.array(["good", "bad"]), np.array([1, "a"], dtype=object)],
@@ -60,9 +65,7 @@ def test_records_beside_the_weights(network, tmp_path, zipped):
             data=tmp_path, began=datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC)
         ),
     }
-    torch.save(
-        records | {"model": network.state_dict()}, tmp_path / "w", _use_new_zipfile_serialization=zipped
-    )
+    torch.save(records | {"model": network.state_dict()}, tmp_path / "w")
     allowed = set(torch.serialization.get_safe_globals())
     assert_same_answers(zoo.load(NAME, tmp_path / "w"), network)
     assert set(torch.serialization.get_safe_globals()) == allowed

@@ -1,12 +1,19 @@
+from pathlib import Path
+
+import numpy as np
 import pytest
 import tokenizers
 import torch
 import transformers
+from PIL import Image
+from run_kit import paint, rows
+from serve.kit import in_a_loop, serving
+from task_kit import MODELS
 
 import staysharp
 from staysharp import zoo
+from staysharp.cli import app
 from staysharp.errors import OptionError
-from staysharp.tasks.zero_shot import ZeroShot
 
 WORDS = ["<pad>", "<unk>", "a", "photo", "of", "cat", "red", "fox", "sketch", ".", "<end>"]
 NAMES = ["Cat", "red_fox", "a sketch."]
@@ -69,3 +76,40 @@ def test_the_whole_model_adapts_as_it_is_called_and_reads_its_texts_once(publish
 def test_class_names_are_asked_for(published, names):
     with pytest.raises(OptionError, match=r"zero-shot model.*--class-names"):
         zoo.load(f"hf:{published[1]}", class_names=names)
+
+
+@pytest.mark.parametrize("kind", ["zero-shot", "one logit"])
+def test_every_command_takes_it_as_an_ordinary_classifier(published, kind, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(staysharp, "tune_process", lambda: None)
+    Path("names.txt").write_text("cat\nfox")
+    for index in range(32):
+        paint(f"in/{('cat', 'fox')[index % 2]}/{index}.png", index % 2, index)
+    name = f"hf:{published[1]}" if kind == "zero-shot" else f"{MODELS}:one_logit"
+    model = f"--model {name} --class-names names.txt --device cpu --precision float32"
+
+    def command(text):
+        app(text.split(), standalone_mode=False)
+        return " ".join(capsys.readouterr().out.split())
+
+    assert "Labels: used" in command(f"calibrate in {model} --output ref")
+    printed = command(f"run in {model} --reference ref --shadow --top-k 2 --state s")
+    right = sum(row["file"].startswith(row["class_name"]) for row in rows())
+    assert f"({right} of 32)" in printed
+    assert right == 32 or kind == "zero-shot"
+    command(f"bench --data in {model} --method source --stream clean --output out")
+    assert float(rows("out/summary.csv")[0]["accuracy"]) == pytest.approx(100 * right / 32)
+    command("audit predictions.csv --pick 4")
+    header, *picked = Path("labels.csv").read_text("utf-8-sig").splitlines()
+    Path("labels.csv").write_text("\n".join([header, *(f"{row}cat" for row in picked)]))
+    before = Path("s").read_bytes()
+    command("audit predictions.csv --labels labels.csv --state s")
+    assert Path("s").read_bytes() != before
+
+    @in_a_loop
+    async def served():
+        async with serving(model=name, overrides={"class_names": ["cat", "fox"]}) as client:
+            [answer] = await client.film("gate", [np.array(Image.open(f"in/{rows()[0]['file']}"))])
+        assert answer["confidence"] == pytest.approx(float(rows()[0]["confidence"]), abs=1e-4)
+
+    served()

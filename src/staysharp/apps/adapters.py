@@ -18,15 +18,17 @@ from staysharp.core.adapter import Adapter
 from staysharp.errors import OptionError, look_up
 from staysharp.methods import METHODS, Method
 from staysharp.plugins import is_reference, load_reference
+from staysharp.tasks import Detection, Multilabel
+from staysharp.tasks.findings import THRESHOLD, Findings
 from staysharp.zoo import Classifier
 
-Labelled = tuple[Tensor, Tensor]
+Labelled = tuple[Tensor, Tensor | None]
 REFERENCE_IMAGES = 2000
 """Of the source data, for a method that calibrates from it."""
 RESET_PREFIX = "reset."
 NOT_OPTIONS = {
     *("model", "method", "reset", "optimizer", "source_data"),
-    *("seed", "precision", "runtime", "normalization"),
+    *("seed", "precision", "runtime", "normalization", "task"),
 }
 
 
@@ -65,7 +67,10 @@ class AdapterSettings:
 
     def classifier(self) -> Classifier:
         """Loaded, checked, and on the device."""
-        classifier = zoo.load(self.model, self.weights, **self.overrides)
+        overrides = self.overrides
+        if self.reference and staysharp.Reference.load(self.reference).task == Multilabel.name:
+            overrides = {"task": Multilabel.name} | overrides
+        classifier = zoo.load(self.model, self.weights, **overrides)
         classifier.check()
         classifier.module.to(self.device)
         return classifier
@@ -86,7 +91,7 @@ class AdapterSettings:
 
     def frozen(self, classifier: Classifier) -> Adapter:
         """The model as it is, in the same runtime and precision."""
-        return staysharp.adapt(classifier.module, "source", **self._execution)
+        return staysharp.adapt(classifier.module, "source", task=classifier.task, **self._execution)
 
     @property
     def _execution(self) -> dict[str, Any]:
@@ -115,6 +120,16 @@ class AdapterSettings:
         return policy
 
 
+def findings_for(classifier: Classifier, top_k: int, threshold: float | None) -> Findings[Any] | None:
+    """None if it gives each image one class. Refuses whichever of the two options does not suit it."""
+    task = classifier.meaning
+    if top_k > 1 and not task.whole_images:
+        raise OptionError(f"--top-k cannot serve task={task.name!r}. Labels and boxes take --threshold.")
+    if threshold is not None and task.name not in (Multilabel.name, Detection.name):
+        raise OptionError(f"--threshold is for labels and boxes, so it cannot serve task={task.name!r}.")
+    return None if task.whole_images else classifier.findings(THRESHOLD if threshold is None else threshold)
+
+
 def find_method(name: str) -> Method:
     method = load_reference(name) if is_reference(name) else look_up("method", name, METHODS)
     if not callable(method):
@@ -140,6 +155,7 @@ def build_adapter(
     return staysharp.adapt(
         module,
         find_method(method) if is_reference(method) else method,
+        task=classifier.task,
         source_data=source_data,
         normalization=(classifier.preprocessing.mean, classifier.preprocessing.std),
         **options,
@@ -159,12 +175,12 @@ def clean_batches(
             rows, labels = (labels[:, None] == torch.tensor(mask)).nonzero(as_tuple=True)
             images = images[rows]
         if len(images):
-            yield images.to(device), labels.to(device)
+            yield images.to(device), labels.to(device) if classifier.meaning.whole_images else None
 
 
 def first_images(batches: Iterable[Labelled], count: int) -> Iterator[Labelled]:
     for images, labels in batches:
-        yield images[:count], labels[:count]
+        yield images[:count], None if labels is None else labels[:count]
         if (count := count - len(images)) <= 0:
             return
 

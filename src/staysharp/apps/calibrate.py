@@ -88,7 +88,11 @@ def calibrate(
     normalization = preprocessing.mean, preprocessing.std
     try:
         return staysharp.calibrate(
-            classifier.module.to(device), batches(), precision=precision, normalization=normalization
+            classifier.module.to(device),
+            batches(),
+            task=classifier.task,
+            precision=precision,
+            normalization=normalization,
         )
     except InputError as error:
         if not sample.unreadable:
@@ -99,6 +103,12 @@ def calibrate(
 def lines(reference: Reference, sample: Sample, classifier: Classifier) -> list[tuple[str, str]]:
     """Headings and values that say what the reference was made from."""
     source, names = sample.source, classifier.class_names
+    if not classifier.meaning.whole_images:
+        return [
+            ("Images", f"{reference.images:,} of {sample.total:,}"),
+            ("Task", reference.task),
+            *_notes(sample),
+        ]
     unused = f"not used, so the model's predictions stand in: {source.unscored}"
     found = [
         ("Images", f"{reference.images:,} of {sample.total:,}"),
@@ -109,6 +119,9 @@ def lines(reference: Reference, sample: Sample, classifier: Classifier) -> list[
         listed = ", ".join(map(repr, absent[:MOST_LISTED])) + (", ..." if len(absent) > MOST_LISTED else "")
         how = "have no images" if reference.labelled else "were never predicted"
         found.append(("Classes", f"{len(absent)} of {len(reference.counts)} {how}: {listed}"))
-    if sample.unreadable:
-        found.append(("Unreadable", sample.skipped))
-    return found + [("Note", note) for note in source.notes]
+    return found + _notes(sample)
+
+
+def _notes(sample: Sample) -> list[tuple[str, str]]:
+    skipped = [("Unreadable", sample.skipped)] if sample.unreadable else []
+    return skipped + [("Note", note) for note in sample.source.notes]

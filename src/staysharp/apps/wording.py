@@ -20,7 +20,7 @@ def points(gain: Estimate) -> str:
     return f"{value:+.1f} points" + ("" if low == high else f" ({low:+.1f} to {high:+.1f})")
 
 
-def verdict(gain: Estimate, evidence: str, *, measured: bool = True) -> str:
+def verdict(gain: Estimate, evidence: str, *, measured: bool = True, metric: str = "accuracy") -> str:
     """A sentence without its full stop. It is firm only where labels give an interval that leaves out 0."""
     if max(-gain.low, gain.high) < NEGLIGIBLE:
         finding = "Adapting makes next to no difference"
@@ -29,7 +29,7 @@ def verdict(gain: Estimate, evidence: str, *, measured: bool = True) -> str:
         finding = f"Adapting {firm}" if measured else f"Adapting seems to {guarded}"
     else:
         finding = "It is not clear whether adapting helps"
-    return f"{finding}: {points(gain)} of accuracy against the frozen model, {evidence}"
+    return f"{finding}: {points(gain)} of {metric} against the frozen model, {evidence}"
 
 
 def named(alert: Alert, names: Sequence[str] | None) -> str:

@@ -29,7 +29,7 @@ def _keywords(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(p.name for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD))
 
 
-MODEL_OPTIONS = _keywords(zoo.load) - {"name", "weights", "class_names"}
+MODEL_OPTIONS = _keywords(zoo.load) - {"name", "weights"}
 ADAPTER_OPTIONS = frozenset({"repeat_tolerance"})  # `adapt` takes these for every method
 
 

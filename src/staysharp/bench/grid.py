@@ -176,6 +176,7 @@ def _job(parts: Parts, settings: dict[tuple[str, str], Any], scale: float) -> Jo
     for required in ("data", "model"):
         if required not in fields:
             raise OptionError(f"Give --{required}, or set {required} in the sweep file.")
+    fields.setdefault("batch_size", 0)
     if fields.get("device", "auto") == "auto":
         fields["device"] = "cuda" if torch.cuda.is_available() else "cpu"
     fields |= {part: parts[part][0] for part in ("method", "reset", "stream", "optimizer") if part in parts}

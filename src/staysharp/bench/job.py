@@ -11,6 +11,7 @@ from staysharp.bench.results import IMPLIED_RESET, RUNS, pairing
 from staysharp.plugins import is_reference
 
 SOURCE_FROM_STREAM = "stream"  # as `source_data`: the stream's first images, without their labels
+FILE_OPTIONS = (("method", "reference"), ("stream", "labels"), ("model", "class_names"))
 STORED_RESET = "recall"  # what results of format 1 call the reset of `auto`
 
 
@@ -27,7 +28,7 @@ class Job:
     source_data: str | None = None
     optimizer: str | None = None
     seed: int = 0
-    batch_size: int = 64
+    batch_size: int = 64  # 0 until it is planned, for the model's default
     precision: str = "auto"
     device: str = "cpu"
     options: dict[str, dict[str, Any]] = field(default_factory=dict)  # by part, such as "method"
@@ -66,7 +67,12 @@ class Job:
 
     def stream_side(self) -> dict[str, Any]:
         """What sets this run's images apart from others of its stream."""
-        return {"batch_size": self.batch_size, **self.of("stream"), **self.of("model")}
+        files = {name: Path(path).name for (_, name), path in self.files().items() if name != "reference"}
+        return {"batch_size": self.batch_size, **self.of("stream"), **self.of("model"), **files}
+
+    def files(self) -> dict[tuple[str, str], str]:
+        """The options that count by their files' contents, by part and name."""
+        return {(part, name): self.of(part)[name] for part, name in FILE_OPTIONS if name in self.of(part)}
 
     def __str__(self) -> str:
         options = ", ".join(f"{k}={v}" for k, v in (self.method_side() | self.stream_side()).items())
@@ -88,8 +94,8 @@ class Task:
         labels = {part: job.label(part) for part in ("method", "reset", "model")}
         places = dict.fromkeys(("data", "weights", "source_data"))
         settings: dict[str, Any] = asdict(job) | labels | places | {"device": job.device.partition(":")[0]}
-        if job.reference:
-            settings["options"]["method"]["reference"] = None
+        for part, name in job.files():
+            settings["options"][part][name] = None
         digest = hashlib.sha256(json.dumps([settings, self.fingerprints], sort_keys=True).encode())
         readable = re.sub(r"[^\w+-]", "_", f"{job.title}-{job.stream}", flags=re.ASCII)
         return f"{readable[:80]}-{job.seed}-{digest.hexdigest()[:12]}"

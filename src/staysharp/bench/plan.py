@@ -56,10 +56,13 @@ class _Planner:
     def task(self, job: Job) -> Task:
         if job.source_data == SOURCE_FROM_STREAM and calibrates(job.method):  # a reference needs clean images
             job = replace(job, source_data=None)
-        local = replace(job, device="cpu")  # the GPUs may be on other machines
-        model_key, stream_key = _model_key(job), _stream_key(job)
-        classifier = self._reuse("model", model_key, lambda: load_model(local))
+        model_key = _model_key(job)
+        classifier = self._reuse("model", model_key, lambda: load_model(job))
+        job = replace(job, batch_size=job.batch_size or classifier.batch_size)
+        local, stream_key = replace(job, device="cpu"), _stream_key(job)  # the GPUs may be on other machines
         stream = self._reuse("stream", stream_key, lambda: open_job_stream(local, classifier))
+        if stream.truth:
+            classifier.findings().require_scoring()
 
         stream_traits = stream.class_mask, stream.boundaries() is None
         adapter_settings = asdict(replace(local, seed=0, options=job.options | {"stream": {}}))
@@ -73,6 +76,7 @@ class _Planner:
         files = {} if listed else {"data": job.data}
         if "image_list" in job.of("stream"):
             files["image_list"] = job.of("stream")["image_list"]
+        files |= {name: path for (_, name), path in job.files().items() if name != "reference"}
         if job.source_data not in (None, SOURCE_FROM_STREAM):
             files["source_data"] = str(job.source_data)
         for part in ("method", "reset", "model"):

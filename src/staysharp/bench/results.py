@@ -4,9 +4,10 @@ DIR/bench.json                  marks the directory, and holds the format's vers
 DIR/runs/NAME/trace.jsonl       one `Row` per batch, appended as the run goes
 DIR/runs/NAME/features.f32      batch-mean features of the rows marked `sampled`, little-endian float32
 DIR/runs/NAME/predictions.bin   one record of `predictions.layout` per image
+DIR/runs/NAME/evidence.jsonl    in its place for labels, masks and boxes: each image's domain and evidence
 DIR/runs/NAME/run.json          a `Run`; written last, so only a complete run has one
 
-A run that was begun in format 1 has no predictions, and so no scores by class.
+A run that was begun in format 1 has no predictions, and so no scores by class. Format 3 added `Measured`.
 """
 
 import json
@@ -25,10 +26,11 @@ from staysharp.bench.predictions import Predictions, read_predictions
 from staysharp.class_metrics import ClassScore, balanced_accuracy, macro_f1
 from staysharp.errors import StateError
 
-FORMAT = 2
+FORMAT = 3
 MARKER, RUNS = "bench.json", "runs"
 SUMMARY, DOMAINS, CLASSES = "summary.csv", "domains.csv", "classes.csv"
 RECORD, TRACE, FEATURES, PREDICTIONS = "run.json", "trace.jsonl", "features.f32", "predictions.bin"
+EVIDENCE = "evidence.jsonl"
 SHORT_STREAM = 128  # images; on more, a method that has not adapted has declined to
 
 
@@ -73,6 +75,26 @@ class Score:
         """In percent."""
         return 100 * self.correct / self.images
 
+    @property
+    def figures(self) -> dict[str, float]:
+        """By the name of their column."""
+        return {"accuracy": self.accuracy}
+
+
+@dataclass(frozen=True)
+class Measured(Score):
+    """For labels, masks or boxes: their `metrics` by name, of which the first stands in for accuracy."""
+
+    metrics: dict[str, float]
+
+    @property
+    def accuracy(self) -> float:
+        return next(iter(self.metrics.values()))
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return self.metrics
+
 
 @dataclass(frozen=True)
 class Detection:
@@ -104,7 +126,7 @@ class Run:
     batches: int
     resets: int
     detection: Detection | None  # None where the boundaries are unknown
-    calibration_error: float  # expected calibration error, in percent
+    calibration_error: float | None  # expected calibration error, in percent
     adapter_seconds: float
     total_seconds: float
     peak_memory_mb: float | None  # None where the system cannot tell
@@ -122,6 +144,11 @@ class Run:
     def accuracy(self) -> float:
         """In percent, over all images."""
         return self.score.accuracy
+
+    @property
+    def metric(self) -> str:
+        """What `accuracy` stands for, as a heading."""
+        return next(iter(self.score.metrics)) if isinstance(self.score, Measured) else "Accuracy"
 
     @property
     def balanced_accuracy(self) -> float | None:
@@ -191,8 +218,10 @@ class TraceWriter:
     A position from format 1 has no place for the predictions, and then none are kept.
     """
 
-    def __init__(self, folder: Path, position: Sequence[int] = (0, 0, 0)) -> None:
-        sizes = dict(zip((TRACE, FEATURES, PREDICTIONS), position, strict=False))
+    def __init__(
+        self, folder: Path, position: Sequence[int] = (0, 0, 0), by_image: str = PREDICTIONS
+    ) -> None:
+        sizes = dict(zip((TRACE, FEATURES, by_image), position, strict=False))
         for name, size in sizes.items():
             path = folder / name
             path.touch()
@@ -203,15 +232,18 @@ class TraceWriter:
         self._files = {name: self._closing.enter_context((folder / name).open("ab")) for name in sizes}
         self.keeps_predictions = PREDICTIONS in sizes
 
-    def append(
-        self, row: Row, features: NDArray[np.float32] | None = None, predictions: Predictions | None = None
-    ) -> None:
+    def append(self, row: Row, features: NDArray[np.float32] | None = None) -> None:
         """Add a batch. `features` go with the rows marked `sampled`."""
         self._files[TRACE].write(json.dumps(vars(row), separators=(",", ":")).encode() + b"\n")
         if features is not None:
             self._files[FEATURES].write(features.astype("<f4").tobytes())
-        if predictions is not None and self.keeps_predictions:
+
+    def append_predictions(self, predictions: Predictions) -> None:
+        if self.keeps_predictions:
             self._files[PREDICTIONS].write(predictions.tobytes())
+
+    def append_evidence(self, domain: str, evidence: Any) -> None:
+        self._files[EVIDENCE].write(json.dumps([domain, evidence], separators=(",", ":")).encode() + b"\n")
 
     def sync(self) -> list[int]:
         """Put everything on disk, and return the position to resume from."""
@@ -232,9 +264,7 @@ def claim_directory(directory: Path) -> None:
     taken = [name for name in (SUMMARY, DOMAINS, RUNS, CLASSES) if (directory / name).exists()]
     version = _read_json(directory / MARKER)["format"] if (directory / MARKER).exists() else None
     if version != FORMAT:
-        if foreign := [
-            name for name in taken if version is None or name == CLASSES
-        ]:  # format 1 wrote the rest
+        if foreign := [name for name in taken if version is None or (version, name) == (1, CLASSES)]:
             raise StateError(
                 f"{directory / foreign[0]} was not written by staysharp bench. Move it, or choose another output."
             )
@@ -263,8 +293,8 @@ def read_run(folder: Path) -> Run:
     """The complete run in `folder`."""
     record = _read_json(folder / RECORD)
     try:
-        record["score"] = Score(**record["score"])
-        record["domains"] = {name: Score(**score) for name, score in record["domains"].items()}
+        record["score"] = _score(record["score"])
+        record["domains"] = {name: _score(score) for name, score in record["domains"].items()}
         record["detection"] = record["detection"] and Detection(**record["detection"])
         if record.pop("format") == 1:
             record["precision"] = record["method_options"].get("precision")
@@ -283,6 +313,10 @@ def read_trace(folder: Path) -> Iterator[Row]:
                 yield Row(**json.loads(line))
             except (ValueError, TypeError) as error:
                 raise StateError(f"{folder / TRACE} is damaged at line {number}.") from error
+
+
+def _score(values: dict[str, Any]) -> Score:
+    return (Measured if "metrics" in values else Score)(**values)
 
 
 def _run_folders(directory: Path) -> list[Path]:

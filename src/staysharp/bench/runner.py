@@ -6,7 +6,7 @@ import platform
 import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,12 @@ from torch import Tensor
 
 from staysharp.apps.adapters import fingerprint_reference
 from staysharp.bench import results
-from staysharp.bench.assembly import class_names, load_model, make_adapter, open_job_stream, source_images
+from staysharp.bench.assembly import load_model, make_adapter, open_job_stream, source_images
 from staysharp.bench.job import Task
 from staysharp.bench.memory import PeakMemory
-from staysharp.bench.metrics import Tally, score_trigger, top_classes
-from staysharp.bench.predictions import confusion, read_predictions
+from staysharp.bench.metrics import Tally, score_trigger
 from staysharp.bench.results import Row, Run, TraceWriter
+from staysharp.bench.scorers import FindingScorer, Scorer
 from staysharp.core.adapter import Adapter
 from staysharp.errors import InputError, StateError
 from staysharp.streams import Batch, Stream
@@ -88,10 +88,11 @@ def _run(task: Task, directory: Path, checkpoint_seconds: float, watch: Watcher 
 
     stride = math.ceil(len(stream) / FEATURE_SAMPLES)
     batches = _batches(stream, progress.batches, classifier, job.device)
-    with TraceWriter(folder, progress.position) as trace, closing(batches):
+    scorer = FindingScorer(classifier, stream, folder) if stream.truth else Scorer(classifier, stream, folder)
+    with TraceWriter(folder, progress.position, scorer.file) as trace, closing(batches):
         saved = time.perf_counter()
         for batch, images in batches:
-            _step(adapter, batch, images, progress, trace, sample=progress.batches % stride == 0)
+            _step(adapter, batch, images, progress, trace, scorer, sample=progress.batches % stride == 0)
             if watch:
                 watch(progress.batches, len(stream))
             if time.perf_counter() - saved >= checkpoint_seconds:
@@ -102,8 +103,7 @@ def _run(task: Task, directory: Path, checkpoint_seconds: float, watch: Watcher 
         settle(trace)
     if progress.batches < len(stream):
         raise InputError(f"{job.data} ended after {progress.batches} of {len(stream)} batches.")
-    run = _record(task, folder, adapter, stream, progress)
-    return _with_classes(run, class_names(classifier, stream)) if trace.keeps_predictions else run
+    return scorer.completed(_record(task, folder, adapter, stream, progress), trace)
 
 
 def _batches(
@@ -127,23 +127,28 @@ def _clock(device: torch.device) -> float:
 
 
 def _step(
-    adapter: Adapter, batch: Batch, images: Tensor, progress: Progress, trace: TraceWriter, *, sample: bool
+    adapter: Adapter,
+    batch: Batch,
+    images: Tensor,
+    progress: Progress,
+    trace: TraceWriter,
+    scorer: Scorer,
+    *,
+    sample: bool,
 ) -> None:
     before = _clock(images.device)
-    adapter(images)
+    output = adapter(images)
     progress.adapter_seconds += _clock(images.device) - before
 
     step = adapter.last_step
     assert step.probabilities is not None  # no batch of a stream is empty
-    predictions = top_classes(step.probabilities.cpu(), batch.labels)
-    domains = batch.sample_domains or [batch.domain] * len(images)
     features = step.mean_features if sample else None
     row = Row(
         batch=progress.batches,
         domain=batch.domain,
         segment=batch.segment,
         images=len(images),
-        correct=progress.tally.add(predictions, domains),
+        correct=scorer.add(output, step.probabilities, batch, progress.tally, trace),
         updated=step.updated,
         reset=step.reset,
         reset_before=step.reset_before,
@@ -151,7 +156,7 @@ def _step(
         severity=batch.severity,
         sampled=features is not None,
     )
-    trace.append(row, None if features is None else features.cpu().numpy(), predictions)
+    trace.append(row, None if features is None else features.cpu().numpy())
     progress.batches += 1
 
 
@@ -207,11 +212,6 @@ def _record(task: Task, folder: Path, adapter: Adapter, stream: Stream, progress
         stored_parameters=stored,
         precision=adapter.precision,
     )
-
-
-def _with_classes(run: Run, names: list[str]) -> Run:
-    predictions = read_predictions(run.folder / results.PREDICTIONS, len(names), run.score.images)
-    return replace(run, class_names=names, classes=confusion(predictions).classes())
 
 
 def _environment(device: str) -> dict[str, Any]:

@@ -17,7 +17,7 @@ MAX_FILE_BYTES = 1_000_000
 _AXES = ("method", "reset", "stream")
 _PAIR = re.compile(r"(\w+|.*?\.py:\w+)\s*\+(.+)")  # a plugin's folder may hold a plus too
 _SINGULAR = {"methods": "method", "resets": "reset", "streams": "stream", "seeds": "seed"}
-_PATHS = ("data", "weights", "source_data", "reference", "image_list", "output")
+_PATHS = ("data", "weights", "source_data", "reference", "image_list", "labels", "class_names", "output")
 _CONTROLS: dict[str, tuple[type, float | None]] = {  # type, and the number that it must exceed
     "output": (str, None),
     "address": (str, None),

@@ -9,8 +9,9 @@ from typing import Any
 from filelock import FileLock
 
 from staysharp.atomic import replacing
-from staysharp.bench.results import CLASSES, DOMAINS, SUMMARY, Run, read_runs
+from staysharp.bench.results import CLASSES, DOMAINS, SUMMARY, Run, Score, read_runs
 from staysharp.spreadsheet import as_text
+from staysharp.tasks.findings import FINDINGS
 
 _KEYS = ["method", "reset", "stream", "seed"]
 _HEADLINE = [
@@ -21,6 +22,7 @@ _DETAIL = [
     *("boundaries", "hits", "false_alarms", "mean_delay", "trainable_parameters", "stored_parameters"),
     *("adapter_seconds", "total_seconds", "precision", "model", "data", "generated", "run"),
 ]
+_METRICS = [name for kind in FINDINGS.values() for name in kind.metrics]
 _BY_DOMAIN = ["domain", "images", "accuracy"]
 _BY_CLASS = ["class", "images", "recall", "precision"]
 
@@ -30,16 +32,13 @@ def write_tables(directory: Path) -> list[Run]:
     with FileLock(directory / ".tables.lock"):  # so that the last writer has seen every run
         runs = read_runs(directory)
         rows = [_summary(run) for run in runs]
+        metrics = [name for name in _METRICS if any(name in row for row in rows)]
         options = list(dict.fromkeys(name for run in runs for name in _options(run)))
-        _write(directory / SUMMARY, _KEYS + _HEADLINE + options + _DETAIL, rows)
+        _write(directory / SUMMARY, _KEYS + _HEADLINE[:2] + metrics + _HEADLINE[2:] + options + _DETAIL, rows)
         is_named = len({tuple(row[key] for key in _KEYS) for row in rows}) == len(rows)  # by its keys alone
         identity = [] if is_named else [*options, "model", "data", "run"]
-        for name, columns, parts in (DOMAINS, _BY_DOMAIN, _domains), (CLASSES, _BY_CLASS, _classes):
-            split = (
-                row | dict(zip(columns, part, strict=True))
-                for run, row in zip(runs, rows, strict=True)
-                for part in parts(run)
-            )
+        for name, columns, parts in (DOMAINS, _BY_DOMAIN + metrics, _domains), (CLASSES, _BY_CLASS, _classes):
+            split = (row | part for run, row in zip(runs, rows, strict=True) for part in parts(run))
             _write(directory / name, _KEYS + columns + identity, split)
     return runs
 
@@ -54,17 +53,23 @@ def _summary(run: Run) -> dict[str, Any]:
     found = vars(run.detection) if run.detection else {}
     known = found | {"images": run.score.images, "run": run.folder.name}
     columns = _KEYS + _HEADLINE + _DETAIL
-    return _options(run) | {name: _rounded(known.get(name, getattr(run, name, None))) for name in columns}
+    values = {name: _rounded(known.get(name, getattr(run, name, None))) for name in columns}
+    return _options(run) | values | _figures(run.score)
 
 
-def _domains(run: Run) -> Iterator[tuple[Any, ...]]:
-    return ((domain, score.images, _rounded(score.accuracy)) for domain, score in run.domains.items())
+def _figures(score: Score) -> dict[str, Any]:
+    return {"accuracy": None} | {name: _rounded(value) for name, value in score.figures.items()}
 
 
-def _classes(run: Run) -> Iterator[tuple[Any, ...]]:
+def _domains(run: Run) -> Iterator[dict[str, Any]]:
+    return ({"domain": name, "images": score.images} | _figures(score) for name, score in run.domains.items())
+
+
+def _classes(run: Run) -> Iterator[dict[str, Any]]:
     if run.classes and run.class_names:
         for index, score in run.classes.items():
-            yield run.class_names[index], score.images, _rounded(score.recall), _rounded(score.precision)
+            values = run.class_names[index], score.images, _rounded(score.recall), _rounded(score.precision)
+            yield dict(zip(_BY_CLASS, values, strict=True))
 
 
 def _rounded(value: Any) -> Any:

@@ -33,13 +33,18 @@ def command(
     ] = None,
     model: Annotated[str | None, Option(metavar="NAME", help=options.MODEL_HELP)] = None,
     weights: options.Weights = None,
+    task: options.Task = None,
+    labels: Annotated[
+        Path | None,
+        Option(metavar="PATH", help="For a folder as --data: PNG masks, COCO JSON, YOLO files or a table."),
+    ] = None,
     output: Annotated[Path | None, Option(metavar="DIR", help="Runs are added to those it holds.")] = None,
     method: Annotated[str | None, _listed("NAME", "Such as source,abr,tent+dss or file.py:name.")] = None,
     reset: Annotated[str | None, _listed("NAME", "Crossed with each method that has no +reset.")] = None,
     stream: Annotated[str | None, _listed("NAME", "The order of images. Default: continual.")] = None,
     seeds: Annotated[str | None, _listed("N", "Default: 0.")] = None,
     images_per_domain: Annotated[str | None, _listed("N", "The length of each domain.")] = None,
-    batch_size: Annotated[str | None, _listed("N", "Default: 64.")] = None,
+    batch_size: Annotated[str | None, _listed("N", "Default: 64, or fewer for masks and boxes.")] = None,
     corruptions: Annotated[str | None, _listed("NAME", "standard, extra, 3dcc, or their names.")] = None,
     severity: Annotated[str | None, _listed("X", "Default: 5.")] = None,
     lr: Annotated[str | None, _listed("X", "Learning rate.")] = None,
@@ -57,6 +62,7 @@ def command(
     mean: options.Mean = None,
     std: options.Std = None,
     crop: options.Crop = None,
+    class_names: options.ClassNames = None,
     device: Annotated[str | None, Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")] = None,
     workers: Annotated[int | None, Option(help="Run this many jobs at once, on a local Ray.")] = None,
     address: Annotated[str | None, Option(metavar="HOST:PORT", help="Run on this Ray cluster.")] = None,
@@ -97,7 +103,9 @@ def command(
         "cpus_per_job": cpus_per_job,
         "gpus_per_job": gpus_per_job,
         "checkpoint_seconds": checkpoint_seconds,
-    } | options.model_overrides(size, mean, std, crop)
+        "labels": labels and str(labels),
+        "class_names": class_names and str(class_names),
+    } | options.model_overrides(size, mean, std, crop, task=task)
     given = {key: value for key, value in single.items() if value is not None}
     swept = {key: _split(value) for key, value in options.parse_settings(pairs).items()}
     swept = options.with_expectations(swept, reference, class_shares)
@@ -172,13 +180,18 @@ def _run_tasks(sweep: "Sweep", tasks: "list[Task]", directory: Path) -> None:
 
 def _scores(run: "Run", *, reused: bool) -> str:
     speed = "reused" if reused else f"{run.images_per_s:,.1f} images/s"
-    line = f"{run.accuracy:.2f}% of {run.score.images:,} images, resets: {run.resets}, {speed}"
+    has_classes = "accuracy" in run.score.figures
+    figures = ", ".join(f"{name} {value:.2f}%" for name, value in run.score.figures.items())
+    line = (
+        f"{figures.removeprefix('accuracy ')} of {run.score.images:,} images, resets: {run.resets}, {speed}"
+    )
     line += f", {run.precision}" if run.precision else ""
     if run.classes:
         line += f"; balanced accuracy {run.balanced_accuracy:.2f}%, macro F1 {run.macro_f1:.2f}%"
         line += f", lowest recall {run.lowest_recall:.2f}%"
-    else:
+    elif has_classes:
         line += f"; stored without scores by class (to get them, delete {run.folder})"
+    line += "".join(f". {note.rstrip('.')}" for note in run.config.get("stream", {}).get("notes", ()))
     if run.too_short:
         line += ". The stream was too short to adapt to: it ended before the method had learned anything."
     return line

@@ -20,9 +20,10 @@ def command(
     model: options.Model,
     output: Annotated[Path, Option(metavar="FILE", help="The reference to write, such as model.reference.")],
     weights: options.Weights = None,
+    task: options.Task = None,
     images: Annotated[int, Option(help="The most to use, from all over the data: 32 to 10,000.")] = 2000,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the output.")] = False,
-    batch_size: options.BatchSize = 64,
+    batch_size: options.BatchSize = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
     seed: options.Seed = 0,
@@ -60,16 +61,18 @@ def command(
     staysharp.tune_process()
     chosen_device, source = options.pick_device(device), open_source(paths, bit_depth)
     source.region = Region(*region) if region else None
-    classifier = zoo.load(model, weights, **options.model_overrides(size, mean, std, crop, class_names))
+    classifier = zoo.load(model, weights, **options.model_overrides(size, mean, std, crop, class_names, task))
     classifier.check()
-    source.find_labels(classifier)
+    if classifier.meaning.whole_images:
+        source.find_labels(classifier)
+    batch_size = batch_size or classifier.batch_size
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Calibrating", total=None)
+        bar = progress.add_task("Calibrating", total=None)
         sample = calibrate.Sample(source, images, seed)
-        progress.update(task, total=min(images, sample.total))
+        progress.update(bar, total=min(images, sample.total))
         reference = calibrate.calibrate(
-            sample, classifier, chosen_device, precision, batch_size, lambda n: progress.advance(task, n)
+            sample, classifier, chosen_device, precision, batch_size, lambda n: progress.advance(bar, n)
         )
     require_writable(output, overwrite=overwrite)  # it may have appeared meanwhile
     reference.save(output)

@@ -30,12 +30,25 @@ Crop = Annotated[
     float | None, Option(help="Share of each side kept by the centre crop, in place of the model's.")
 ]
 ClassNames = Annotated[Path | None, Option(metavar="FILE", help="One class name per line, in output order.")]
+Task = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="multilabel, segmentation, detection, binary or classification. Default: what the output shows.",
+    ),
+]
+Threshold = Annotated[
+    float | None,
+    Option(min=0, max=1, help="The least confidence of a label or box that is given. Default: 0.5."),
+]
 Device = Annotated[str, Option(metavar="NAME", help="cpu, cuda or cuda:N. auto is cuda where there is one.")]
 Precision = Annotated[str, Option(metavar="NAME", help="auto, float32 or bfloat16.")]
 Runtime = Annotated[
     str, Option(metavar="NAME", help="What runs the model: torch, or on the CPU openvino or onnxruntime.")
 ]
-BatchSize = Annotated[int, Option(min=1, help="Images per batch.")]
+BatchSize = Annotated[
+    int | None, Option(min=1, help="Images per batch. Default: 64, or fewer for masks and boxes.")
+]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="Seeds every random choice.")]
 SourceData = Annotated[
     Path | None,
@@ -79,6 +92,7 @@ def model_overrides(
     std: str | None = None,
     crop: float | None = None,
     class_names: Path | None = None,
+    task: str | None = None,
 ) -> dict[str, Any]:
     """The keywords of `zoo.load` for the options that were given."""
     overrides = {
@@ -87,6 +101,7 @@ def model_overrides(
         "std": _numbers("--std", std, float, "0.229,0.224,0.225"),
         "crop": crop,
         "class_names": class_names,
+        "task": task,
     }
     return {key: value for key, value in overrides.items() if value is not None}
 

@@ -19,13 +19,14 @@ def command(
     ],
     model: options.Model,
     weights: options.Weights = None,
+    task: options.Task = None,
     method: Annotated[str, Option(metavar="NAME", help="A method's name, or file.py:name.")] = "auto",
     reset: Annotated[
         str | None,
         Option(metavar="NAME", help="A reset policy's name, or file.py:name. Default: the method's."),
     ] = None,
     option: options.Settings = None,
-    batch_size: options.BatchSize = 64,
+    batch_size: options.BatchSize = None,
     output: Annotated[
         Path | None,
         Option(metavar="FILE", help="- is standard output. Default: predictions.csv, or - if INPUT is."),
@@ -34,6 +35,7 @@ def command(
         str | None, Option(metavar="NAME", help="csv or jsonl. Default: by the output's extension.")
     ] = None,
     top_k: Annotated[int, Option(min=1, help="How many of the likeliest classes each row gives.")] = 1,
+    threshold: options.Threshold = None,
     report: Annotated[
         Path | None, Option(metavar="FILE.html", help="Also write a page that shows whether adapting helped.")
     ] = None,
@@ -56,7 +58,10 @@ def command(
     ] = False,
     labels: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Score video from a CSV of first frame, last frame and label."),
+        Option(
+            metavar="PATH",
+            help="Score from PNG masks, COCO JSON, YOLO files or a table of labels; or video from frame ranges.",
+        ),
     ] = None,
     stride: Annotated[int, Option(metavar="N", min=1, help="Classify every Nth frame of video.")] = 1,
     roi: options.Roi = None,
@@ -80,13 +85,13 @@ def command(
     class_names: options.ClassNames = None,
     bit_depth: options.BitDepth = None,
 ) -> None:
-    """Classify images or video, adapting to them on the way."""
+    """Run a model on images or video, adapting to them on the way."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
     import staysharp
     from staysharp.apps.run.address import parse_inputs
-    from staysharp.apps.run.job import open_job
+    from staysharp.apps.run.opening import open_job
     from staysharp.apps.run.settings import STANDARD, Settings
 
     staysharp.tune_process()
@@ -103,16 +108,17 @@ def command(
         output=output,
         format=format or ("jsonl" if output.suffix.lower() in {".jsonl", ".ndjson", ".json"} else "csv"),
         top_k=top_k,
+        threshold=threshold,
         report=report,
         save_every=save_every,
         model=model,
         weights=weights,
-        overrides=options.model_overrides(size, mean, std, crop, class_names),
+        overrides=options.model_overrides(size, mean, std, crop, class_names, task),
         bit_depth=bit_depth,
         method=method,
         reset=reset,
         options=options.with_expectations(options.parse_settings(option), reference, class_shares),
-        batch_size=batch_size,
+        batch_size=batch_size or 0,
         state=state,
         source_data=source_data,
         device=options.pick_device(device, runtime),
@@ -129,11 +135,11 @@ def command(
     printing = output == STANDARD
     quiet = printing or not console.is_terminal
     with open_job(settings) as job, Progress(*columns, console=console, disable=quiet) as progress:
-        task = progress.add_task(
+        bar = progress.add_task(
             "Classifying", total=job.source.total or max_frames, completed=job.progress.cursor.rows
         )
         job.run(
-            lambda rows: progress.update(task, completed=rows),
+            lambda rows: progress.update(bar, completed=rows),
             lambda alert: options.show([("Alert", alert)], err=True),
         )
     options.show(job.lines(), err=printing)

@@ -12,6 +12,7 @@ from staysharp.errors import import_extra
 def command(
     model: options.Model,
     weights: options.Weights = None,
+    task: options.Task = None,
     state_dir: Annotated[
         Path | None, Option(metavar="DIR", help="Keeps each stream's state. Without it, nothing is saved.")
     ] = None,
@@ -41,6 +42,7 @@ def command(
     class_shares: options.ClassShares = None,
     source_data: options.SourceData = None,
     top_k: Annotated[int, Option(min=1, help="How many of the likeliest classes each answer gives.")] = 1,
+    threshold: options.Threshold = None,
     batch_size: Annotated[int, Option(min=1, help="The most streams that share a pass.")] = 8,
     save_every: Annotated[float, Option(metavar="SECONDS", min=0.1, help="Time between saves.")] = 30,
     idle_after: Annotated[
@@ -79,7 +81,7 @@ def command(
     settings = Settings(
         model=model,
         weights=weights,
-        overrides=options.model_overrides(size, mean, std, crop, class_names),
+        overrides=options.model_overrides(size, mean, std, crop, class_names, task),
         method=method,
         reset=reset,
         options=options.with_expectations(options.parse_settings(option), reference, class_shares),
@@ -93,6 +95,7 @@ def command(
         save_every=save_every,
         idle_after=idle_after,
         top_k=top_k,
+        threshold=threshold,
         bit_depth=bit_depth,
         max_upload=round(max_upload * MEGA),
         max_pixels=round(max_pixels * MEGA),

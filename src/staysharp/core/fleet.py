@@ -16,6 +16,7 @@ from staysharp.domains.bank import Bank
 from staysharp.domains.budget import RATE
 from staysharp.domains.updates import IDLE_BYTES, samples_wanted
 from staysharp.model.network import Inputs, Network, Pass
+from staysharp.model.norms import Moments
 from staysharp.model.outputs import tensors_in
 from staysharp.monitor.health import Health
 from staysharp.parts.batches import glance_at
@@ -27,6 +28,8 @@ class Answer(NamedTuple):
 
     result: Pass
     adapted: bool
+    confidences: Tensor
+    """As `last_step.probabilities` gives them."""
 
 
 class Member:
@@ -129,9 +132,14 @@ class Fleet:
         return answers
 
     def kept(self, given: Answer) -> Pass | None:
-        """What `Member.observe` needs of an answer."""
-        logits, features, moments = given.result.logits, given.result.features, given.result.moments
-        return Pass(logits, logits, features, moments) if self._shares_passes else None
+        """What `Member.observe` needs of an answer. One place with their mean probabilities stands for all."""
+        if not self._shares_passes:
+            return None
+        task, result, logits = self._network.task, given.result, given.result.logits
+        if not task.whole_images:
+            mean = task.summary(result.probabilities).clamp(min=1e-30)
+            logits = mean.log().view(*mean.shape, *[1] * (logits.ndim - 2))
+        return _bare(logits, result.features, result.moments)
 
     def _together(self, lanes: Sequence[Lane], inputs: Inputs) -> list[Answer]:
         network = self._network
@@ -144,7 +152,10 @@ class Fleet:
                 results = [rows_of(result, torch.tensor([row])) for row in range(len(lanes))]
             else:
                 results = [answer(network, inputs[row : row + 1], [lane]) for row, lane in enumerate(lanes)]
-        return [Answer(result, lane.adapted) for result, lane in zip(results, lanes, strict=True)]
+        return [
+            Answer(result, lane.adapted, network.task.confidences(result.probabilities))
+            for result, lane in zip(results, lanes, strict=True)
+        ]
 
     def _alone(self, member: Member, inputs: Inputs) -> Answer:
         engine = self._answerer._engine
@@ -153,7 +164,9 @@ class Fleet:
             output, report = engine.step(inputs, learn=False)
         assert report.probabilities is not None
         logits = report.probabilities.log()
-        return Answer(Pass(output, logits, logits, self._network.norms.stored), report.adapted[0])
+        return Answer(
+            Pass(output, logits, logits, self._network.norms.stored), report.adapted[0], report.probabilities
+        )
 
     def _copy(self, network: Network) -> Adapter:
         engine = self._fresh._engine
@@ -163,7 +176,12 @@ class Fleet:
 
 def _joined(passes: Sequence[Pass]) -> Pass:
     logits, features = torch.cat([p.logits for p in passes]), torch.cat([p.features for p in passes])
-    return Pass(logits, logits, features, passes[0].moments)
+    return _bare(logits, features, passes[0].moments)
+
+
+def _bare(logits: Tensor, features: Tensor, moments: Moments) -> Pass:
+    """Its output is a stand-in with a score for each place, which every task can write back."""
+    return Pass(logits[:, 0], logits, features, moments)
 
 
 def _equal(one: object, other: object) -> bool:

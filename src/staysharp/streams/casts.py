@@ -63,7 +63,7 @@ class Dealt:
             random = seeded(*key, "mix", change)
             totals = np.bincount(owners[first : first + self.every], minlength=len(decks))
             chosen = [
-                deck.deal(apportion(self.mixes.shares(turn + change), total, random))
+                deck.deal(apportion(self.mixes.shares(turn + change), int(total), random))
                 for deck, turn, total in zip(decks, self.turns, totals, strict=True)
             ]
             stretches.append(_arrange(chosen, labels, self.order, random))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from staysharp.errors import InputError, OptionError, look_up
+from staysharp.streams.annotated import open_annotated
 from staysharp.streams.datasets import open_clean
 from staysharp.streams.listing import holds_list, open_list
 from staysharp.streams.protocols import open_protocol
@@ -36,7 +37,7 @@ STREAMS = tuple(_OPTIONS)
 
 def stream_options(name: str) -> set[str]:
     """The options that the stream called `name` takes."""
-    return set(look_up("stream", name, _OPTIONS))
+    return look_up("stream", name, _OPTIONS) | {"labels"}
 
 
 def open_stream(
@@ -64,11 +65,18 @@ def open_stream(
     allowed = stream_options(name)
     given = {option: value for option, value in options.items() if value is not None}
     if unknown := sorted(set(given) - allowed):
-        takes = ", ".join(sorted(allowed)) or "none"
+        takes = ", ".join(sorted(_OPTIONS[name])) or "none"
         raise OptionError(f"The {name} stream has no option {unknown[0]!r}. It takes: {takes}.")
     request = Request(
         name, str(data), classifier, batch_size, seed, images_per_domain, torch.device(device), **given
     )
+    if not classifier.meaning.whole_images:
+        return open_annotated(request, set(given))
+    if request.labels:
+        raise OptionError(
+            f"--labels holds masks, boxes or several labels for each image, but {classifier.name} gives one "
+            "class. See --task."
+        )
     if holds_shards(request):
         if name != "ccc":
             raise InputError(f"{data} is taken to hold CCC's shards, which only the ccc stream reads.")

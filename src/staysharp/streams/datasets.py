@@ -113,13 +113,22 @@ def degrade(images: Tensor, steps: Steps, random: np.random.Generator) -> Tensor
 
 
 def open_clean(path: Path, classifier: Classifier) -> Arrays | Files:
-    """An npz file, or a folder with one folder per class."""
+    """An npz file, or a folder with one folder per class. For a model that gives no one class, any folder."""
+    if not classifier.meaning.whole_images:
+        return unlabelled_folder(path, classifier)
     if path.is_dir():
         files = find_images(path)
         return Files(path, files, folder_labels(path, files, classifier), classifier.preprocessing)
     if not path.exists():
         raise InputError(f"There is no file or folder {path}.")
     return _open_npz(path, classifier)
+
+
+def unlabelled_folder(path: Path, classifier: Classifier) -> Files:
+    """Each image's label is its number."""
+    if not (files := find_images(path)):
+        raise InputError(f"There are no images in {path}.")
+    return Files(path, files, np.arange(len(files)), classifier.preprocessing)
 
 
 def folder_labels(folder: Path, files: Sequence[Path], classifier: Classifier) -> Integers:

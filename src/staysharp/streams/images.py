@@ -35,6 +35,8 @@ _TURNS = {  # by EXIF orientation
     7: Transpose.TRANSVERSE,
     8: Transpose.ROTATE_90,
 }
+_SIDEWAYS = [_TURNS[orientation] for orientation in (5, 6, 7, 8)]
+_FULL_SIZE = "staysharp-size"
 
 
 class UnreadableImageError(InputError):
@@ -58,15 +60,24 @@ def read_image(
             image = _identify(file)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            stored = image.size
             picture = load_deep(image, file, bit_depth) if is_deep(image) else _load(image, at_least)
+            width, height = stored if isinstance(image, JpegImageFile) else picture.size
             turn = _turn(image)
             picture = _as_rgb(picture, image.info.get("icc_profile"))
-            return picture if turn is None else picture.transpose(turn)
+            picture = picture if turn is None else picture.transpose(turn)
+            picture.info[_FULL_SIZE] = (height, width) if turn in _SIDEWAYS else (width, height)
+            return picture
     except Exception as error:  # a damaged file can fail anywhere in a decoder
         cause = _cause(error)
         refusal = UnreadableImageError(f"{source}: {cause}" if isinstance(source, Path) else cause)
         refusal.cause = cause
         raise refusal from error
+
+
+def full_size(picture: Image.Image) -> tuple[int, int]:
+    """Its upright width and height, though `read_image` may have decoded it at a reduced scale."""
+    return picture.info.get(_FULL_SIZE, picture.size)
 
 
 def is_image(path: Path) -> bool:

@@ -38,6 +38,7 @@ class Request:
     severity: float | None = None
     corruptions: str | Sequence[str] | None = None
     image_list: str | Path | None = None
+    labels: str | Path | None = None
     order: str = "standard"
     laps: int = 20
     delta: float | None = None

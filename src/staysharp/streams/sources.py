@@ -69,8 +69,12 @@ def open_source(request: Request) -> Source:
     )
     if isinstance(clean, Files) and (natural := _natural_shift(clean, request)):
         return natural
+    return generated_from(request, clean, "class folders" if path.is_dir() else "npz")
+
+
+def generated_from(request: Request, clean: Arrays | Files, layout: str) -> Source:
     return Source(
-        "class folders" if path.is_dir() else "npz",
+        layout,
         _generated(request, "standard"),
         partial(_corrupted, request, clean),
         clean,
@@ -144,7 +148,7 @@ def _cifar_c(request: Request) -> Source:
     labels = datasets.checked_labels(label_file, _map(label_file), classifier.class_count, classifier.name)
     classes = {"CIFAR-10-C": 10, "CIFAR-100-C": 100}.get(folder.resolve().name.upper())
     if len(labels) >= 10_000:  # enough to hold every class
-        classes = labels.max() + 1
+        classes = int(labels.max()) + 1
     if classes and classes != classifier.class_count:
         raise InputError(
             f"{label_file} has {classes} classes, but {classifier.name} has {classifier.class_count}."

@@ -7,7 +7,7 @@ start anywhere, and its images do not depend on the batch size.
 import hashlib
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from staysharp.errors import OptionError
+from staysharp.tasks.findings import View
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class Stream:
 
     Attributes:
         class_mask: The model's outputs that the data's classes stand for, or None for all of them.
+        truth: For labels, masks or boxes: those of the image with a batch's label, and that image's view.
     """
 
     segments: Sequence[Segment]
@@ -79,6 +81,7 @@ class Stream:
     class_mask: list[int] | None = None
     has_boundaries: bool = True
     is_mixed: bool = False
+    truth: Callable[[int], tuple[Any, View]] | None = None
 
     def __post_init__(self) -> None:
         lengths = (-(-segment.count // self.batch_size) for segment in self.segments)

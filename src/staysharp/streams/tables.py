@@ -54,7 +54,7 @@ def read_table(
         optional: Those that may be missing.
         needs_header: If not, a table without one has the columns in order, with all optional ones or none.
     """
-    lines, required = _lines(path), [name for name in columns if name not in optional]
+    lines, required = text_lines(path), [name for name in columns if name not in optional]
     known = {heading: name for name, others in columns.items() for heading in (_heading(name), *others)}
     beginnings = [
         (line, delimiter, cells)
@@ -101,7 +101,7 @@ def _digits(cell: str) -> str:
     return str(int(number)) if number is not None and number.is_integer() else ""
 
 
-def _lines(path: Path) -> list[str]:
+def text_lines(path: Path) -> list[str]:
     with path.open("rb") as file:
         content = file.read(LARGEST_TABLE + 1)
     if len(content) > LARGEST_TABLE:

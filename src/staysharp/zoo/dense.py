@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from staysharp.errors import OptionError
 from staysharp.zoo.classifier import Classifier
 from staysharp.zoo.preprocessing import Preprocessing
 
@@ -20,6 +21,18 @@ def landscape(height: int) -> tuple[int, int]:
 
 def uncropped(preprocessing: Preprocessing, size: tuple[int, int]) -> Preprocessing:
     return replace(preprocessing, size=size, crop=1, squash=True, framing=None)
+
+
+def seeing_all(classifier: Classifier, crop: float | None) -> Preprocessing:
+    """Its preprocessing, less any crop if it is dense. `crop` is what the user asked for."""
+    given = classifier.preprocessing
+    if not classifier.is_dense or (given.crop == 1 and given.squash):
+        return given
+    if crop not in (None, 1):
+        raise OptionError(
+            "A segmenter or a detector sees the whole picture, so it takes no --crop. See --roi."
+        )
+    return uncropped(given, given.size)
 
 
 def for_torchvision_detector(module: Any) -> Preprocessing:

@@ -10,12 +10,13 @@ import torch
 from torch import nn
 
 from staysharp import plugins
-from staysharp.errors import ModelError, OptionError, StaysharpError
+from staysharp.errors import ModelError, OptionError, StaysharpError, look_up
+from staysharp.tasks import TASKS
 from staysharp.tasks.zero_shot import is_zero_shot
 from staysharp.zoo.built_in import BUILT_IN
 from staysharp.zoo.checkpoints import Checkpoint
 from staysharp.zoo.classifier import Classifier
-from staysharp.zoo.dense import described_by_output
+from staysharp.zoo.dense import described_by_output, seeing_all
 from staysharp.zoo.hubs import HUBS
 from staysharp.zoo.hubs.hugging_face import with_classes
 from staysharp.zoo.hubs.timm_models import described_by_timm
@@ -32,6 +33,7 @@ def load(
     std: Sequence[float] | None = None,
     crop: float | None = None,
     class_names: str | Path | Sequence[str] | None = None,
+    task: str | None = None,
 ) -> Classifier:
     """Load a model in eval mode on the CPU. The keywords override what comes with it.
 
@@ -44,10 +46,12 @@ def load(
         crop: The share of each side of the resized picture that is kept.
         class_names: The names in the order of the outputs, or a text file with one on each line. A
             zero-shot model needs them.
+        task: A name in `tasks.TASKS`, where the model's output does not tell.
     """
     sides = None if size is None else _sides(size)
     check_levels(() if mean is None else mean, () if std is None else std)
-    names = _read_names(Path(class_names)) if isinstance(class_names, str | Path) else class_names
+    task = None if task is None else look_up("task", task, TASKS).name
+    names = read_names(Path(class_names)) if isinstance(class_names, str | Path) else class_names
     names = None if names is None else list(names)
     checkpoint = Checkpoint(Path(weights), sides) if weights else None
     try:
@@ -64,7 +68,10 @@ def load(
         cause = str(error).strip().partition("\n")[0]
         raise ModelError(f"Cannot load {name}: {type(error).__name__}: {cause}") from error
     classifier.preprocessing = classifier.preprocessing.reframed(sides, crop)
-    classifier = classifier if classifier.task else _grey_if_needed(classifier)
+    is_described, classifier.task = bool(classifier.task), task or classifier.task
+    classifier = classifier if is_described else _grey_if_needed(classifier)
+    with suppress(ModelError):  # `check` says why it does not run
+        classifier.preprocessing = seeing_all(classifier, crop)
     given = classifier.preprocessing
     classifier.preprocessing = replace(
         given,
@@ -73,8 +80,7 @@ def load(
     )
     if names is not None:
         classifier.class_names = names
-        if not classifier.task:
-            classifier.check()
+        classifier.check()
     return classifier
 
 
@@ -129,7 +135,7 @@ def _per_channel(values: Sequence[float], channels: int) -> tuple[float, ...]:
     return tuple(values)
 
 
-def _read_names(path: Path) -> list[str]:
+def read_names(path: Path) -> list[str]:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:

@@ -22,6 +22,7 @@ RECORDS = (
     "builtins.bytes",
     "builtins.range",
 )
+OLD_FORMAT = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 
 
 class Record:
@@ -53,6 +54,12 @@ def read(path: Path) -> object:
             raise ModelError(
                 f"{path} is a pickle that would run code ({code[1]}). Save only the model's state_dict()."
             ) from error
+        with path.open("rb") as file:
+            if OLD_FORMAT in file.read(32):
+                raise ModelError(
+                    f"{path} has the format from before PyTorch 1.6, which PyTorch no longer reads safely. If you "
+                    "trust it, convert it: torch.save(torch.load(OLD, weights_only=False), NEW)."
+                ) from error
         raise ModelError(
             f"{path} is damaged, or is not a .safetensors file or a saved state_dict."
         ) from error

@@ -21,6 +21,7 @@ from staysharp.apps.run.job import RECORD_FORMAT
 from staysharp.apps.run.rows import Guess
 from staysharp.errors import InputError, StateError
 from staysharp.spreadsheet import as_text
+from staysharp.tasks.findings import FINDINGS
 from staysharp.zoo import Classifier
 
 Cells = Mapping[str, Any]
@@ -47,6 +48,11 @@ class PastRun:
             self.settings = replace(AdapterSettings(**known), device=device)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
             raise StateError(f"{record} is damaged ({error}).") from error
+        if (task := self._record.get("task")) in FINDINGS:
+            raise InputError(
+                f"audit takes one class for each image, so it cannot serve task={task!r}. To measure this model, "
+                "label some images and give them to staysharp run with --labels and --compare-frozen."
+            )
         if self.settings.runtime != "torch":
             self.settings = replace(self.settings, device=torch.device("cpu"))
         self.newer: Path | None = None

@@ -14,7 +14,8 @@ from PIL import Image
 from torch import Tensor
 
 from staysharp.errors import InputError
-from staysharp.streams.images import UnreadableImageError
+from staysharp.streams.images import UnreadableImageError, full_size
+from staysharp.tasks.findings import View
 from staysharp.zoo import Classifier, Preprocessing
 
 LARGEST_MEMBER = 2**28
@@ -56,13 +57,15 @@ class Frame:
     stamp: str = ""
     urgent: bool = False
     """Whether its answer must not wait for further input."""
+    view: View | None = None
 
     def loaded(self, preprocessing: Preprocessing, region: Region | None = None) -> "Frame":
         if self.load is None:
             return self
         try:
-            image = region.cut(self.load(0)) if region else self.load(max(preprocessing.resized))
-            return replace(self, load=None, pixels=preprocessing.prepare(image))
+            image = self.load(0 if region else max(preprocessing.resized))
+            pixels = preprocessing.prepare(region.cut(image) if region else image)
+            return replace(self, load=None, pixels=pixels, view=View.of(full_size(image), region))
         except InputError as error:
             cause = error.cause if isinstance(error, UnreadableImageError) else str(error)
             return replace(self, load=None, error=cause)

@@ -65,7 +65,7 @@ class History:
             if row.guesses:
                 index = str(row.guesses[0].class_index)
                 self.classes[index] = self.classes.get(index, 0) + 1
-            if pictures and row.changed:
+            if pictures and (row.changed or (row.finding and row.change is not None)):
                 self._consider(row, position)
         self.frames += len(answer.rows)
         if self.bins and self.bins[-1]["frames"] < self.width:
@@ -137,12 +137,10 @@ class History:
         return np.average([chosen[index][name] for index in known], 0, spans[known]).tolist()
 
     def _consider(self, row: Row, position: int) -> None:
-        """Keep the rows with the lowest hashes of their positions."""
-        assert row.frozen is not None
-        lot = hashlib.sha256(str(position).encode()).hexdigest()[:12]
+        """Keep the rows with the lowest hashes of their positions. Findings that agree fill what room is left."""
+        lot = "z" * (not row.changed) + hashlib.sha256(str(position).encode()).hexdigest()[:12]
         if len(self.examples) < MOST_EXAMPLES or lot < self.examples[-1]["lot"]:
-            answers = {"adapted": list(row.guesses[0]), "frozen": list(row.frozen), "label": row.frame.label}
-            self.examples.append(_thumbnail(row.frame) | answers | {"lot": lot, "at": position})
+            self.examples.append(_example(row) | {"lot": lot, "at": position})
             self.examples = sorted(self.examples, key=lambda each: each["lot"])[:MOST_EXAMPLES]
 
 
@@ -159,20 +157,29 @@ def reading(health: Health, at: int) -> Json:
 
 
 def _sums(answer: Answer) -> Bin:
-    rows = [row for row in answer.rows if row.guesses]
+    rows = [row for row in answer.rows if row.guesses or row.finding]
     pairs = [(row, row.frozen) for row in rows if row.frozen and row.sampled]
+    changes = [row.change for row in rows if row.change is not None and row.sampled]
     return {
         "frames": len(answer.rows),
         "images": len(rows),
         "adapted": sum(row.adapted for row in rows),
         "skipped": sum(row.skipped for row in rows),
-        "compared": len(pairs),
-        "agreed": sum(not row.changed for row, _ in pairs),
+        "compared": len(changes),
+        "agreed": len(changes) - sum(changes),
         "labelled": sum(row.frame.label is not None for row in rows),
-        "right": sum(row.frame.label == row.guesses[0].class_index for row in rows),
+        "right": sum(row.frame.label == row.guesses[0].class_index for row in rows if row.guesses),
         "frozen_labelled": sum(row.frame.label is not None for row, _ in pairs),
         "frozen_right": sum(row.frame.label == frozen.class_index for row, frozen in pairs),
     }
+
+
+def _example(row: Row) -> Json:
+    if row.finding:
+        return row.finding.drawn() | {"title": row.frame.title[-200:]}
+    assert row.frozen is not None
+    answers = {"adapted": list(row.guesses[0]), "frozen": list(row.frozen), "label": row.frame.label}
+    return _thumbnail(row.frame) | answers
 
 
 def _thumbnail(frame: Frame) -> Json:

@@ -10,26 +10,25 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from staysharp.apps.pages.shell import plotly
 from staysharp.apps.run import verdict
 from staysharp.apps.run.delivery import Delivery, first_partial
-from staysharp.apps.run.destinations import check_destinations, holding_destinations, require_writable
-from staysharp.apps.run.frames import Frame, in_batches
+from staysharp.apps.run.destinations import check_destinations, require_writable
+from staysharp.apps.run.frames import Frame, Source, in_batches
 from staysharp.apps.run.history import is_sampled
-from staysharp.apps.run.inputs import open_input
 from staysharp.apps.run.inputs.files import Files
 from staysharp.apps.run.inputs.folder import Folder
 from staysharp.apps.run.loop import Answer, Predictor
 from staysharp.apps.run.progress import Progress, resume
 from staysharp.apps.run.replay import Replay
 from staysharp.apps.run.report import blocks, write_report
-from staysharp.apps.run.rows import FORMATS
+from staysharp.apps.run.rows import FORMATS, JsonLines
 from staysharp.apps.run.scores import Scores
 from staysharp.apps.run.settings import STANDARD, Settings
 from staysharp.atomic import replacing
 from staysharp.core.state import describe
-from staysharp.errors import InputError, look_up
+from staysharp.errors import InputError, OptionError
 from staysharp.streams.prefetch import prefetch
+from staysharp.zoo import Classifier
 
 RECORD_FORMAT = 1
 SORTED = (
@@ -39,35 +38,15 @@ SORTED = (
 SHADOW = "the rows give the frozen model's answers. The figures below are those that adapting would have had"
 
 
-@contextmanager
-def open_job(settings: Settings) -> Iterator["Job"]:
-    """Load the model and refuse bad settings. The job has its output and its state file to itself."""
-    check_destinations(
-        settings, overwrite=settings.overwrite or bool(settings.state and settings.state.exists())
-    )
-    with holding_destinations(settings):
-        yield Job(settings)
-
-
 class Job:
     """One run of the command, which may go on with what a state file holds."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        layout = look_up("format", settings.format, FORMATS)
-        if settings.report:
-            plotly()
-        self.source = open_input(settings)
-        self.classifier = settings.classifier()
-        if isinstance(self.source, Folder):
-            self.source.find_labels(self.classifier)
+    def __init__(self, settings: Settings, source: Source, classifier: Classifier) -> None:
+        self.settings, self.source, self.classifier = settings, source, classifier
         self._labels: str | None = None
-        if settings.labels and isinstance(self.source, Files):
-            self._labels = self.source.read_labels(settings.labels, self.classifier).fingerprint()
+        self.layout = self._prepare(FORMATS[settings.format])
         self.adapter = settings.adapter(self.classifier)
         self._reference = settings.reference_fingerprint()
-        top_k = min(settings.top_k, self.classifier.class_count)
-        self.layout = layout(self.classifier.class_names, self.source.columns, top_k, settings.shadow)
         self._metadata: dict[str, str] = {}
         if settings.state and settings.state.exists():
             self._metadata = self.adapter.load(settings.state)
@@ -102,6 +81,25 @@ class Job:
             ("Verdict", verdict.verdict(self.progress, self.settings)),
         ]
 
+    def _prepare(self, layout: type[JsonLines]) -> JsonLines:
+        """Find the labels, and lay the rows out."""
+        settings, source, classifier = self.settings, self.source, self.classifier
+        if isinstance(source, Folder):
+            source.find_labels(classifier)
+        if settings.labels:
+            if not (isinstance(source, Files) and "frame" in source.columns):
+                raise OptionError(
+                    "--labels needs video files or arrays. Images are scored from class folders, or see --task."
+                )
+            self._labels = source.read_labels(settings.labels, classifier).fingerprint()
+        top_k = min(settings.top_k, classifier.class_count)
+        return layout(classifier.class_names, source.columns, top_k, settings.shadow)
+
+    def _shaping(self) -> dict[str, Any]:
+        names = hashlib.sha256(ascii(self.classifier.class_names).encode()).hexdigest()[:8]
+        known = {"class_names": names, "reference": self._reference, "labels": self._labels}
+        return asdict(self.classifier.preprocessing) | known | self.settings.shaping()
+
     def _facts(self, *, by_class: bool) -> list[tuple[str, str]]:
         settings, preprocessing, summary = self.settings, self.classifier.preprocessing, self.progress.summary
         mean, std = (",".join(f"{x:.4g}" for x in xs) for xs in (preprocessing.mean, preprocessing.std))
@@ -122,17 +120,20 @@ class Job:
         lines += [("Report", str(settings.report))] if settings.report else []
         lines += [("State", f"{settings.state} ({self.status})")] if settings.state else []
         lines += [("Shadow", SHADOW)] if settings.shadow else []
+        lines += self._outcome(by_class=by_class) + (summary.live_lines() if settings.address else [])
         is_sorted = not settings.labels and summary.sorted_by_class()
         notes = [SORTED] if is_sorted and self._uses_batch_statistics() else []
-        scores = []
-        if self._scores:
-            scores = self._scores.lines()
-            scores += self._scores.class_lines(self.classifier.class_names) if by_class else []
-        elif not self.source.unscored and not self.progress.scores:
+        if not self.source.unscored and not self.progress.scores:
             notes.append("There are no scores by class: the version that began this run did not count them.")
-        lines += summary.lines(self.source.unscored, settings.compares_all, scores)
-        lines += summary.live_lines() if settings.address else []
         return lines + [("Note", note) for note in notes + self.source.notes]
+
+    def _outcome(self, *, by_class: bool) -> list[tuple[str, str]]:
+        summary, compared = self.progress.summary, self.settings.compares_all
+        scores = summary.accuracy_lines(self.source.unscored, compared)
+        if self._scores:
+            scores += self._scores.lines()
+            scores += self._scores.class_lines(self.classifier.class_names) if by_class else []
+        return summary.lines(compared, scores)
 
     @property
     def _precision(self) -> str:
@@ -145,13 +146,7 @@ class Job:
 
     def _recover(self) -> tuple[Progress, str]:
         """The progress that the state file holds if it is this run's, or else a new one; and which it is."""
-        settings = self.settings
-        names = hashlib.sha256(ascii(self.classifier.class_names).encode()).hexdigest()[:8]
-        command = describe(
-            asdict(self.classifier.preprocessing)
-            | {"class_names": names, "reference": self._reference, "labels": self._labels}
-            | settings.shaping()
-        )
+        settings, command = self.settings, describe(self._shaping())
         earlier = Progress.read(self._metadata, settings.state) if settings.state else None
         if earlier and resume(
             earlier, command, settings, self.source, replace(self.layout, brief=earlier.brief)
@@ -260,8 +255,13 @@ class Job:
             if settings.record and fresh:
                 with replacing(settings.record) as scratch:
                     scratch.write_text(json.dumps(self._record(), indent=2, default=str), encoding="utf-8")
+            if unpublished:
+                self._deliver()
         if not settings.state:
             self._report()
+
+    def _deliver(self) -> None:
+        """Name what goes with the output, just before that gets its own name."""
 
     def _report(self) -> None:
         settings, progress = self.settings, self.progress
@@ -289,6 +289,7 @@ class Job:
             "format": RECORD_FORMAT,
             "settings": asdict(self.settings) | {"inputs": self.progress.command["inputs"]},
             "directory": Path.cwd(),
+            "task": self.classifier.meaning.name,
             "order": "shuffled" if self.settings.shuffle else "natural",
             "continued_from_state": self.progress.continued,
             "fingerprint": self.classifier.fingerprint(),

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -28,6 +29,8 @@ class Answer:
 class Predictor:
     """The `frozen` model, if there is one, also sees each adapted frame whose position passes `compares`."""
 
+    NOT_FINITE: ClassVar[str] = "the model's output is not finite"
+
     adapter: Adapter
     preprocessing: Preprocessing
     device: torch.device
@@ -49,28 +52,37 @@ class Predictor:
         sampled = [self.frozen is not None and self.compares(position + index) for index in readable]
         try:
             images = self.preprocessing.normalize(torch.stack(list(pixels.values())).to(self.device))
-            guesses, step = likeliest(self.adapter, images, self.top_k), self.adapter.last_step
+            guesses, step = self._read(self.adapter, images), self.adapter.last_step
             frozen = {place: top for place, top in enumerate(guesses) if not step.adapted[place]}
             wanted = [place for place, chosen in enumerate(sampled) if chosen and place not in frozen]
             if self.frozen and wanted:
-                frozen |= zip(wanted, likeliest(self.frozen, images[wanted], self.top_k), strict=True)
+                frozen |= zip(wanted, self._read(self.frozen, images[wanted]), strict=True)
         except torch.OutOfMemoryError as error:
             raise OptionError(f"{self.device} ran out of memory. Lower --batch-size.") from error
         marked = None if not step.reset else 0 if step.reset_before else len(readable) - 1
         for place, (index, top) in enumerate(zip(readable, guesses, strict=True)):
-            shadowing = frozen[place] if self.shadow else None
-            rows[index] = Row(
+            row = Row(
                 batch[index],
-                top,
                 reset=place == marked,
-                error="" if (top if shadowing is None else shadowing) else "the model's output is not finite",
-                frozen=next(iter(frozen.get(place, ())), None),
                 adapted=step.adapted[place],
                 skipped=place in step.skipped,
                 sampled=sampled[place],
-                shadowing=shadowing,
             )
+            rows[index] = self._row(row, position + index, top, frozen.get(place))
         return Answer(rows, images, step)
+
+    def _read(self, adapter: Adapter, images: Tensor) -> list[Any]:
+        return likeliest(adapter, images, self.top_k)
+
+    def _row(self, row: Row, position: int, own: Any, frozen: Any) -> Row:
+        """With what `_read` gave for each model."""
+        error, shadowing = (
+            "" if (frozen if self.shadow else own) else self.NOT_FINITE,
+            frozen if self.shadow else None,
+        )
+        return replace(
+            row, guesses=own, error=error, frozen=frozen[0] if frozen else None, shadowing=shadowing
+        )
 
 
 def likeliest(adapter: Adapter, images: Tensor, count: int) -> list[list[Guess]]:

@@ -23,6 +23,21 @@ KEY, VERSION = "staysharp-run", 4
 
 
 @dataclass
+class Gathered:
+    """What a run of labels, masks or boxes counts."""
+
+    units: str
+    journal: int = 0
+    """In bytes."""
+    scored: int = 0
+    misfits: int = 0
+    """Images whose labels could not be used."""
+    first_misfit: str = ""
+    scores: dict[str, dict[str, float]] = field(default_factory=dict)
+    """By model and metric, once the run has ended."""
+
+
+@dataclass
 class Progress:
     command: dict[str, Any]
     """All that shapes the rows, besides the weights and the recipe, which the adapter checks."""
@@ -44,6 +59,7 @@ class Progress:
     """The bytes at the end of `extent` whose rows were delivered before a stop, and that `cursor` has not reached."""
     brief: bool = False
     """Whether the run began before version 4, so that its rows have fewer columns."""
+    gathered: Gathered | None = None
 
     @classmethod
     def read(cls, metadata: Mapping[str, str], origin: Path) -> "Progress | None":
@@ -62,6 +78,7 @@ class Progress:
             values["command"]["shadow"], values["summary"]["adapted"] = False, None
             values |= {"brief": True, "history": _history_from_3(values["history"], values["summary"])}
         values["scores"] = values["scores"] and Scores.restore(values["scores"])
+        values["gathered"] = Gathered(**values["gathered"]) if values.get("gathered") else None
         kinds = {"cursor": Cursor, "extent": Extent, "summary": Summary, "history": History}
         return cls(**values | {name: kind(**values[name]) for name, kind in kinds.items()})
 

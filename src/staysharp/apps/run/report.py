@@ -11,7 +11,7 @@ from typing import Any
 from staysharp.apps.pages import classes, plots, shell, tables
 from staysharp.apps.pages.plots import GREY, RED, Json
 from staysharp.apps.run.history import SAMPLE, Bin, History, merged
-from staysharp.apps.run.progress import Progress
+from staysharp.apps.run.progress import Gathered, Progress
 from staysharp.apps.run.scores import Scores
 from staysharp.apps.run.settings import Settings
 from staysharp.apps.run.verdict import lines, verdict, wanting
@@ -36,10 +36,17 @@ def blocks(
         yield shell.note(
             "This was a trial: the rows give the frozen model's answers, with the adapted ones beside them."
         )
-    yield from _accuracy(progress, settings)
-    yield from _class_rates(history, names)
+    if gathered := progress.gathered:
+        yield from _metrics(gathered)
+    else:
+        yield from _accuracy(progress, settings)
+        yield from _class_rates(history, names)
     yield from _alerts(history)
-    yield from _changes(history, names, sampled=not settings.compares_all)
+    yield from _changes(history, gathered.units if gathered else None, sampled=not settings.compares_all)
+    if gathered:
+        yield from _side_by_side(history)
+    elif history.examples:
+        yield from _disagreements(history, names)
     if scores and scores.own.counts:
         yield _scores(scores, names)
     listed = "".join(
@@ -129,12 +136,39 @@ def _alerts(history: History) -> Iterator[str]:
     yield "</div>"
 
 
-def _changes(history: History, names: Names, *, sampled: bool) -> Iterator[str]:
+def _metrics(gathered: Gathered) -> Iterator[str]:
+    if scores := gathered.scores:
+        rows = [
+            [tables.Cell(model.title()), *(tables.Cell(f"{value:.1f}") for value in scores[model].values())]
+            for model in ("frozen", "adapted")
+            if model in scores
+        ]
+        note = f"In percent, on {gathered.scored:,} labelled images."
+        yield tables.html(tables.Table("Scores", note, ["Model", *scores["adapted"]], rows))
+
+
+def _side_by_side(history: History) -> Iterator[str]:
+    remark = "Drawn at random from the images that both models saw, and first from those where they differ."
+    yield shell.heading("Frozen beside adapted", remark if history.examples else "No image has both answers.")
+    yield '<div class="pair">'
+    for example in sorted(history.examples, key=lambda each: each["at"]):
+        sides = (
+            _figure({"jpeg": each["jpeg"], "title": each["caption"]}, f"<b>{model.title()}</b>: ")
+            for model in ("frozen", "adapted")
+            for each in [example[model]]
+        )
+        yield f'<div><h4>{escape(example["title"])}</h4><div class="sides">{"".join(sides)}</div></div>'
+    yield "</div>"
+
+
+def _changes(history: History, units: str | None, *, sampled: bool) -> Iterator[str]:
+    """`units` are what a finding consists of."""
     bins, total = history.bins, merged(history.bins)
-    if not (total.get("adapted") or history.examples):
+    if not (total.get("adapted") or (history.examples and not units)):
         yield shell.heading("Changed answers", "None: the frozen model gave every answer.")
         return
     remark = "An answer has changed if the frozen model gives another class."
+    remark = "That is the mean over the images." if units else remark
     kinds = [("Adapting was on", "adapted", BLUE)]
     if total.get("skipped"):
         remark += " Skipped images were blank or repeated, so they were answered but not learned from."
@@ -142,18 +176,20 @@ def _changes(history: History, names: Names, *, sampled: bool) -> Iterator[str]:
     data = [_share(bins, part, "images") | _look(name, colour) for name, part, colour in kinds]
     if total.get("compared"):
         basis = f", going by a sample of one image in {SAMPLE}" if sampled else ""
-        remark = f"Adapting changed {history.changed():.1%} of the answers{basis}. {remark}"
+        remark = f"Adapting changed {history.changed():.1%} of the {units or 'answers'}{basis}. {remark}"
         differing = [each | {"changed": each.get("compared", 0) - each.get("agreed", 0)} for each in bins]
-        data.append(_share(differing, "changed", "compared") | _look("Answer changed", RED))
-    yield shell.heading("Changed answers", remark)
-    yield _plot(data, history, "Share of images, %", 220, range=[-4, 104], dtick=25)
-    if history.examples:
-        yield shell.heading(
-            "Where the models disagree",
-            "Drawn at random. To count which is right more often, use staysharp audit.",
+        data.append(
+            _share(differing, "changed", "compared") | _look(f"{(units or 'answer').title()} changed", RED)
         )
-        figures = (_example(each, names) for each in sorted(history.examples, key=lambda each: each["at"]))
-        yield f'<div class="gallery">{"".join(figures)}</div>'
+    yield shell.heading("Changed answers", remark)
+    yield _plot(data, history, "Share, %" if units else "Share of images, %", 220, range=[-4, 104], dtick=25)
+
+
+def _disagreements(history: History, names: Names) -> Iterator[str]:
+    remark = "Drawn at random. To count which is right more often, use staysharp audit."
+    yield shell.heading("Where the models disagree", remark)
+    figures = (_example(each, names) for each in sorted(history.examples, key=lambda each: each["at"]))
+    yield f'<div class="gallery">{"".join(figures)}</div>'
 
 
 def _example(example: Json, names: Names) -> str:

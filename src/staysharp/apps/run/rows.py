@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,9 +18,19 @@ class Guess(NamedTuple):
     confidence: float
 
 
+class Finding(NamedTuple):
+    """Labels, a mask or boxes."""
+
+    cells: Mapping[str, Any]
+    change: float | None
+    """The share in which it differs from the frozen model's, where that is known."""
+    drawn: Callable[[], dict[str, Any]]
+    """Each model's picture and caption."""
+
+
 @dataclass(frozen=True)
 class Row:
-    """It has `guesses`, the likeliest first, or an `error`. `frozen` is there where it is known."""
+    """It has `guesses`, the likeliest first, or a `finding`, or an `error`. `frozen` is there where it is known."""
 
     frame: Frame
     guesses: Sequence[Guess] = ()
@@ -33,14 +43,22 @@ class Row:
     """Whether it is of the even sample in which every row has `frozen`."""
     shadowing: Sequence[Guess] | None = None
     """The frozen model's guesses, if they are given in place of the adapter's."""
+    finding: Finding | None = None
 
     @property
     def given(self) -> Sequence[Guess]:
         return self.guesses if self.shadowing is None else self.shadowing
 
     @property
+    def change(self) -> float | None:
+        """The share of its answer that differs from the frozen model's, where that is known."""
+        if self.guesses and self.frozen:
+            return int(self.frozen.class_index != self.guesses[0].class_index)
+        return self.finding.change if self.finding else None
+
+    @property
     def changed(self) -> bool:
-        return bool(self.guesses and self.frozen and self.frozen.class_index != self.guesses[0].class_index)
+        return bool(self.change)
 
 
 @dataclass(frozen=True)
@@ -53,6 +71,8 @@ class JsonLines:
     shadow: bool = False
     brief: bool = False
     """Whether it lacks the columns from `adapted` on, as the rows of earlier versions do."""
+    columns: Sequence[str] = ()
+    """Those of a finding, which take the place of guesses: the answer's, and then any other model's."""
 
     def header(self) -> bytes:
         return b""
@@ -72,11 +92,14 @@ class JsonLines:
     def _fields(self, row: Row) -> dict[str, Any]:
         frame = row.frame
         extras = {"frame": frame.number, "time": None if frame.time is None else round(frame.time, 6)}
-        outcome = self._guess(next(iter(row.given), None)) | {"reset": row.reset, "error": row.error or None}
+        answer = _found(row, self.columns[:1]) or self._guess(next(iter(row.given), None))
+        outcome = answer | {"reset": row.reset, "error": row.error or None}
         return {"file": frame.name} | outcome | {name: extras[name] for name in self.extras}
 
     def _comparison(self, row: Row) -> dict[str, Any]:
         fields = {"adapted": row.adapted and not self.shadow, "skipped": row.skipped}
+        if self.columns:
+            return fields | _found(row, self.columns[1:])
         beside = {"frozen": row.frozen} | ({"adapted": next(iter(row.guesses), None)} if self.shadow else {})
         guesses = {
             f"{model}_{k}": v for model, guess in beside.items() for k, v in self._guess(guess).items()
@@ -119,6 +142,10 @@ class Csv(JsonLines):
 FORMATS = {"csv": Csv, "jsonl": JsonLines}
 
 
+def _found(row: Row, columns: Sequence[str]) -> dict[str, Any]:
+    return {name: row.finding.cells.get(name) if row.finding else None for name in columns}
+
+
 def _line(values: Iterable[Any]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerow(map(_cell, values))
@@ -128,6 +155,8 @@ def _line(values: Iterable[Any]) -> bytes:
 def _cell(value: Any) -> Any:
     if isinstance(value, str):
         return as_text(value)
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False)
     if isinstance(value, float):
         return f"{value:.6f}"
     return int(value) if isinstance(value, bool) else value

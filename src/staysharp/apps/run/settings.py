@@ -14,7 +14,7 @@ STANDARD = Path("-")
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(AdapterSettings):
-    """The options of `staysharp run`."""
+    """The options of `staysharp run`. A `batch_size` of 0 stands for the model's default."""
 
     inputs: list[Path]
     """Empty if there is an `address`."""
@@ -27,6 +27,7 @@ class Settings(AdapterSettings):
     output: Path
     format: str
     top_k: int
+    threshold: float | None = None
     report: Path | None
     bit_depth: int | None
     state: Path | None

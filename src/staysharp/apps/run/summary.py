@@ -49,11 +49,17 @@ class Summary:
         if_shuffled = sum(1 - (1 - count / self.images) ** size for count in self.labels.values())
         return self.variety / self.batches < FEW_CLASSES * if_shuffled
 
-    def lines(
-        self, unscored: str, compared: bool, scores: Sequence[tuple[str, str]]
-    ) -> list[tuple[str, str]]:
-        """Headings and their values. `unscored` says why there are no labels, if there are none."""
+    def accuracy_lines(self, unscored: str, compared: bool) -> list[tuple[str, str]]:
+        """`unscored` says why there are no labels, if there are none."""
         unscored = unscored or ("" if self.labelled else "no frame that was classified has a label.")
+        lines = [("Accuracy", f"cannot score: {unscored}" if unscored else self._share(self.correct))]
+        if compared:
+            accuracy = "" if unscored else f"{self._share(self.frozen_correct)}; "
+            lines.append(("Frozen", f"{accuracy}predicts another class for {self.changed} images"))
+        return lines
+
+    def lines(self, compared: bool, scores: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+        """Headings and their values."""
         first = f" (the first is {self.first_error})" if self.unreadable else ""
         speed = f"{self.images / self.seconds:.1f} images/s"
         lines = [
@@ -62,12 +68,8 @@ class Summary:
             ("Resets", str(self.resets)),
             *([] if self.adapted is None else [("Adapted", f"{self.adapted} of the images")]),
             ("Speed", f"{speed}, the frozen model's pass included" if compared else speed),
-            ("Accuracy", f"cannot score: {unscored}" if unscored else self._share(self.correct)),
+            *scores,
         ]
-        if compared:
-            accuracy = "" if unscored else f"{self._share(self.frozen_correct)}; "
-            lines.append(("Frozen", f"{accuracy}predicts another class for {self.changed} images"))
-        lines += scores
         if self.skipped:
             lines.append(
                 ("Skipped", f"{self.skipped} blank, repeated or non-finite images were not learned from")
@@ -90,7 +92,9 @@ class Summary:
         if label is not None:
             self.labels[str(label)] = self.labels.get(str(label), 0) + 1
             self.correct += predicted == label
-        if row.frozen:
+        if row.finding:
+            self.changed += row.changed
+        elif row.frozen:
             self.changed += row.frozen.class_index != predicted
             self.frozen_correct += row.frozen.class_index == label
 

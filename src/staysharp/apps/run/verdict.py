@@ -17,6 +17,9 @@ def verdict(progress: Progress, settings: Settings) -> str:
     """One sentence. Labels come before estimates."""
     summary, history = progress.summary, progress.history
     gain, changed = history.estimate("gain"), history.changed()
+    units, scores = (
+        (progress.gathered.units, progress.gathered.scores) if progress.gathered else ("answers", {})
+    )
     if summary.adapted == 0:
         finding = "Nothing was adapted: every answer is the frozen model's"
     elif settings.compares_all and not summary.changed:
@@ -24,11 +27,16 @@ def verdict(progress: Progress, settings: Settings) -> str:
     elif settings.compares_all and summary.labelled:
         exact = (summary.correct - summary.frozen_correct) / summary.labelled
         finding = wording.verdict(Estimate(exact, exact, exact), f"on {summary.labelled:,} labelled images")
+    elif progress.gathered and len(scores) > 1:
+        metric = next(iter(scores["adapted"]))
+        exact = (scores["adapted"][metric] - scores["frozen"][metric]) / 100
+        evidence = f"on {progress.gathered.scored:,} labelled images"
+        finding = wording.verdict(Estimate(exact, exact, exact), evidence, metric=metric)
     elif gain is not None:
         finding = wording.verdict(gain, "by the model's own estimate", measured=False)
     else:
-        did = f"changed about {changed:.0%} of the answers" if changed and changed >= 0.01 else "was at work"
-        lack = "--compare-frozen" if summary.labelled else "labels"
+        did = f"changed about {changed:.0%} of the {units}" if changed and changed >= 0.01 else "was at work"
+        lack = "--compare-frozen" if summary.labelled or scores else "labels"
         finding = f"Adapting {did}, and it takes {lack} to tell whether that helped"
     alerts = {0: "", 1: "; one alert needs a look"}.get(
         history.raised, f"; {history.raised:,} alerts need a look"
@@ -52,7 +60,7 @@ def lines(progress: Progress, settings: Settings) -> Iterator[tuple[str, str]]:
     if accuracy is not None:
         beside = "" if frozen is None else f"; the frozen model's {wording.percent(frozen)}"
         yield "Estimate", f"accuracy {wording.percent(accuracy)}{beside}. Ranges are 90% intervals"
-    elif not progress.summary.labelled:
+    elif not (progress.summary.labelled or progress.gathered):
         yield "Estimate", f"none. {wanting(settings)}"
 
 

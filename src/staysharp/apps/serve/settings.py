@@ -25,6 +25,7 @@ class Settings(AdapterSettings):
     save_every: float = 30
     idle_after: float = 600
     top_k: int = 1
+    threshold: float | None = None
     bit_depth: int | None = None
     max_upload: int = 8 * MEGA
     max_pixels: int = 25 * MEGA

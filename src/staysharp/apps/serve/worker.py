@@ -12,14 +12,16 @@ import torch
 from torch import Tensor
 
 from staysharp.apps import wording
-from staysharp.apps.serve.frames import as_json, decoded
+from staysharp.apps.adapters import findings_for
+from staysharp.apps.serve.frames import as_json, decoded, found_as_json
 from staysharp.apps.serve.learner import Learner
 from staysharp.apps.serve.roster import Roster
 from staysharp.apps.serve.settings import RefusalError, Settings
 from staysharp.apps.serve.stream import Answered, Stream
 from staysharp.apps.serve.threads import Threads
-from staysharp.core.fleet import Fleet
+from staysharp.core.fleet import Answer, Fleet
 from staysharp.model.network import Pass
+from staysharp.tasks.findings import View
 
 Json = dict[str, Any]
 Outcome = tuple[Json, Pass | None] | RefusalError
@@ -38,12 +40,13 @@ class Worker:
     def __init__(self, settings: Settings, index: int = 0, threads: int | None = None) -> None:
         threads = threads or torch.get_num_threads()
         self._settings, self._classifier = settings, settings.classifier()
+        self._findings = findings_for(self._classifier, settings.top_k, settings.threshold)
         self._fleet = Fleet(settings.adapter(self._classifier))
         self._learner = Learner(self._as_batch, max(1, threads // 4))
         self._roster = Roster(self._fleet, self._learner, settings, index)
         self._predictor, self._reporter = Threads("predict", width=threads), Threads("report")
         self._decoders = Threads("decode", 2 + threads // 2)
-        self._queue: asyncio.Queue[tuple[Stream, Tensor, asyncio.Future[Outcome]]] = asyncio.Queue()
+        self._queue: asyncio.Queue[tuple[Stream, Tensor, View, asyncio.Future[Outcome]]] = asyncio.Queue()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
@@ -64,19 +67,24 @@ class Worker:
     async def predict(self, name: str, upload: bytes) -> Json:
         settings, classifier = self._settings, self._classifier
         async with self._roster.turn(name):
-            pixels = await self._decoders.run(decoded, upload, classifier.preprocessing, settings)
+            pixels, view = await self._decoders.run(decoded, upload, classifier.preprocessing, settings)
             stream = await self._roster.find(name, create=True)
             answered: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-            self._queue.put_nowait((stream, pixels, answered))
+            self._queue.put_nowait((stream, pixels, view, answered))
             if isinstance(outcome := await answered, RefusalError):
                 raise outcome
             fields, kept = outcome
             stream.frames, stream.used = stream.frames + 1, time.monotonic()
             self._learner.offer(stream, Answered(pixels, kept, stream.used))
-            return {"id": self._remembered(stream, pixels)} | fields
+            return fields if self._findings else {"id": self._remembered(stream, pixels)} | fields
 
     async def labels(self, name: str, labels: Mapping[str, int | str]) -> Json:
         """It answers once they are learned. Each id takes one label."""
+        if self._findings:
+            task = self._classifier.meaning.name
+            raise RefusalError(
+                400, f"Labels are one class for each image, so they cannot serve task={task!r}."
+            )
         indices = {key: self._class_index(label) for key, label in labels.items()}
         async with self._roster.turn(name):
             stream = await self._roster.find(name)
@@ -110,25 +118,33 @@ class Worker:
             batch = [await self._queue.get()]
             while len(batch) < self._settings.batch_size and not self._queue.empty():
                 batch.append(self._queue.get_nowait())
-            streams, pixels, futures = zip(*batch, strict=True)
-            outcomes = await self._predictor.run(self._predicted, streams, pixels)
+            streams, pixels, views, futures = zip(*batch, strict=True)
+            outcomes = await self._predictor.run(self._predicted, streams, pixels, views)
             for future, outcome in zip(futures, outcomes, strict=True):
                 if not future.done():
                     future.set_result(outcome)
 
-    def _predicted(self, streams: Sequence[Stream], pixels: Sequence[Tensor]) -> list[Outcome]:
+    def _predicted(
+        self, streams: Sequence[Stream], pixels: Sequence[Tensor], views: Sequence[View]
+    ) -> list[Outcome]:
         """A batch that fails is repeated frame by frame, so that only the frame at fault is refused."""
-        names, top_k = self._classifier.class_names, self._settings.top_k
         try:
             answers = self._fleet.predict([stream.member for stream in streams], self._as_batch(pixels))
-            return [(as_json(answer, names, top_k), self._fleet.kept(answer)) for answer in answers]
+            return list(zip(map(self._fields, answers, views), map(self._fleet.kept, answers), strict=True))
         except Exception as error:
             if len(streams) > 1:
-                return [self._predicted([s], [p])[0] for s, p in zip(streams, pixels, strict=True)]
+                return [
+                    self._predicted([s], [p], [v])[0] for s, p, v in zip(streams, pixels, views, strict=True)
+                ]
             if isinstance(error, RefusalError):
                 return [error]
             logging.getLogger("staysharp").exception("The model failed on a frame of %s.", streams[0].name)
             return [RefusalError(500, f"The model failed: {error}")]
+
+    def _fields(self, answer: Answer, view: View) -> Json:
+        if self._findings:
+            return found_as_json(answer, self._findings, view)
+        return as_json(answer, self._classifier.class_names, self._settings.top_k)
 
     def _as_batch(self, pixels: Sequence[Tensor]) -> Tensor:
         return self._classifier.preprocessing.normalize(torch.stack(list(pixels)).to(self._settings.device))

@@ -4,9 +4,7 @@ from pathlib import Path
 
 from staysharp.atomic import replacing
 from staysharp.bench.report import markup, page
-from staysharp.bench.report.classes import balance_table
 from staysharp.bench.report.groups import compare
-from staysharp.bench.report.tables import accuracy_table, reset_table
 from staysharp.bench.results import read_runs, unfinished_runs
 from staysharp.errors import OptionError, StateError
 
@@ -31,7 +29,7 @@ def write_report(directory: Path, output: Path | None = None, seed: int | None =
     paths = _claim(output or directory / "report.html")
 
     comparisons = compare(runs)
-    tables = [table(each) for each in comparisons for table in (accuracy_table, balance_table, reset_table)]
+    tables = [table for each in comparisons for table in page.tables_of(each).values()]
     warning = f"Unfinished runs are left out: {', '.join(unfinished)}." if unfinished else ""
     texts = [
         f"<!-- {_SIGNATURE} -->\n{page.render(directory.resolve().name, comparisons, warning, seed)}",

@@ -53,7 +53,7 @@ class Palette:
         }
 
 
-def accuracy_over_time(timelines: Mapping[str, Timeline], palette: Palette) -> Json:
+def accuracy_over_time(timelines: Mapping[str, Timeline], palette: Palette, metric: str) -> Json:
     """A line for each experiment, above a lane of reset marks for each that has any."""
     data, lanes = [], 0
     for label, timeline in timelines.items():
@@ -64,7 +64,7 @@ def accuracy_over_time(timelines: Mapping[str, Timeline], palette: Palette) -> J
             lanes += 1
             marks = _reset_marks(timeline, -lanes, palette.line(label)["color"])
             data.append(marks | named | {"showlegend": False})
-    return _over_time(data, next(iter(timelines.values())), palette, "Accuracy (%)", _TALL, lanes)
+    return _over_time(data, next(iter(timelines.values())), palette, f"{metric} (%)", _TALL, lanes)
 
 
 def signal_over_time(label: str, timeline: Timeline, name: str, title: str, palette: Palette) -> Json:
@@ -113,7 +113,8 @@ def accuracy_against_cost(experiments: Sequence[Experiment], palette: Palette) -
             )
         )
     xaxis = plots.axis("Milliseconds for each image", rangemode="tozero")
-    return plots.figure(data, 360, xaxis=xaxis, yaxis=plots.axis("Accuracy (%)"), legend={"x": 1.08})
+    yaxis = plots.axis(f"{experiments[0].runs[0].metric} (%)")
+    return plots.figure(data, 360, xaxis=xaxis, yaxis=yaxis, legend={"x": 1.08})
 
 
 def _over_time(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from staysharp.bench.results import Run, pairing
+from staysharp.bench.results import Measured, Run, pairing
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,15 @@ class Comparison:
     title: str
     setting: str  # a sentence on what they share
     experiments: list[Experiment]
+
+    @property
+    def metric(self) -> str:
+        return self.experiments[0].runs[0].metric
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether each image has one."""
+        return not isinstance(self.experiments[0].runs[0].score, Measured)
 
     @property
     def usual_seed(self) -> int:
@@ -71,6 +80,7 @@ def _comparison(runs: list[Run], all_streams: list[Run]) -> Comparison:
     if first.generated:
         title += " with generated corruptions"
         setting += " Generated corruptions are not the official files, and their frost is approximate."
+    setting += "".join(f" {note}" for note in first.config.get("stream", {}).get("notes", ()))
     return Comparison(title, setting, experiments)
 
 

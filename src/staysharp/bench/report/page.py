@@ -27,17 +27,26 @@ def render(title: str, comparisons: Sequence[Comparison], warning: str, seed: in
         parts += [
             f'<section id="s{number}"><h2>{escape(comparison.title)}</h2>',
             shell.warning(caveat) if (caveat := comparison.caveat) else "",
-            tables.html(accuracy_table(comparison), "Accuracy"),
-            tables.html(balance_table(comparison), "Class balance"),
-            tables.html(reset_table(comparison), "Resets and cost"),
+            *(tables.html(table, heading) for heading, table in tables_of(comparison).items()),
             plots if number < _UNFOLDED else shell.fold("Plots", plots, is_open=False),
             "</section>",
         ]
     return shell.page(title, parts)
 
 
+def tables_of(comparison: Comparison) -> dict[str, tables.Table]:
+    """By heading."""
+    balance = {"Class balance": balance_table(comparison)} if comparison.has_classes else {}
+    return {
+        comparison.metric: accuracy_table(comparison),
+        **balance,
+        "Resets and cost": reset_table(comparison),
+    }
+
+
 def _plots(comparison: Comparison, seed: int) -> Iterator[str]:
     experiments, palette = comparison.experiments, Palette(comparison.experiments)
+    metric = comparison.metric
     runs = {each.label: run for each in experiments for run in each.runs if run.seed == seed}
     if absent := [each.label for each in experiments if each.label not in runs]:
         yield shell.note(f"No complete run has seed {seed} for: {'; '.join(absent)}.")
@@ -45,14 +54,15 @@ def _plots(comparison: Comparison, seed: int) -> Iterator[str]:
         timelines = {label: read_timeline(run, set(_SIGNAL_TITLES)) for label, run in runs.items()}
         window = next(iter(timelines.values())).window
         span = "one batch" if window == 1 else f"up to {window:,} batches"
+        span = span if comparison.has_classes else "its whole domain"
         yield shell.heading(
-            "Accuracy over time", f"Seed {seed}. Each point covers {span}. Bands are domains."
+            f"{metric} over time", f"Seed {seed}. Each point covers {span}. Bands are domains."
         )
-        yield shell.plot(figures.accuracy_over_time(timelines, palette))
+        yield shell.plot(figures.accuracy_over_time(timelines, palette, metric))
         yield from by_class(comparison, runs, seed)
         yield from _signals(timelines, seed, palette)
         yield from _feature_maps(runs, seed, palette)
-    yield shell.heading("Accuracy against cost", "Means over seeds, with the deviation in accuracy.")
+    yield shell.heading(f"{metric} against cost", "Means over seeds, with their deviation.")
     yield shell.plot(figures.accuracy_against_cost(experiments, palette))
 
 

@@ -26,11 +26,15 @@ def accuracy_table(comparison: Comparison) -> Table:
         domains = []
     if caveat := comparison.caveat:
         note += f" {caveat}"
-    rows = ranked_rows(comparison, [partial(_accuracy, domain) for domain in [None, *domains]])
+    further = list(experiments[0].runs[0].score.figures)[1:]
+    overall, *by_domain = (partial(_accuracy, domain) for domain in [None, *domains])
+    rows = ranked_rows(comparison, [overall, *(partial(_figure, name) for name in further), *by_domain])
     for each, row in zip(experiments, rows, strict=True):
         row.insert(1, Cell(str(len(each.runs))))
-    header = ["Method", "Seeds", "Overall", *domains]
-    return Table(f"Accuracy on {comparison.title}", f"{note} Setting: {comparison.setting}", header, rows)
+    header = ["Method", "Seeds", "Overall", *(f"Overall {name}" for name in further), *domains]
+    return Table(
+        f"{comparison.metric} on {comparison.title}", f"{note} Setting: {comparison.setting}", header, rows
+    )
 
 
 def ranked_rows(
@@ -49,6 +53,10 @@ def ranked_rows(
 def _accuracy(domain: str | None, run: Run) -> float | None:
     score = run.score if domain is None else run.domains.get(domain)
     return score.accuracy if score else None
+
+
+def _figure(name: str, run: Run) -> float:
+    return run.score.figures[name]
 
 
 def reset_table(comparison: Comparison) -> Table:
@@ -77,7 +85,9 @@ def _reset_cells(experiment: Experiment) -> dict[str, Cell]:
         "Hits": _mean(each.hits for each in found),
         "False alarms": _mean(each.false_alarms for each in found),
         "Delay (batches)": _mean(delays),
-        "Calibration error (%)": _mean(run.calibration_error for run in runs),
+        "Calibration error (%)": _mean(
+            run.calibration_error for run in runs if run.calibration_error is not None
+        ),
         "Images/s": _mean(run.images_per_s for run in runs),
         "Precision": Cell(", ".join(precisions)) if precisions else ABSENT,
         "Peak memory (MB)": _mean(round(run.peak_memory_mb) for run in runs if run.peak_memory_mb),

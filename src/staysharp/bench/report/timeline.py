@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from staysharp.bench.results import Run
+from staysharp.bench.results import Measured, Run
 
 BINS = 400
 MOST_BANDS = 1000
@@ -41,7 +41,9 @@ def read_timeline(run: Run, signals: set[str]) -> Timeline:
     counts, domains, resets = [], [], []
     values = defaultdict(list)
     for row in run.trace():
-        counts.append((row.images, row.correct))
+        score = run.domains.get(row.domain, run.score)
+        correct = row.images * score.accuracy / 100 if isinstance(score, Measured) else row.correct
+        counts.append((row.images, correct))
         domains.append(row.domain)
         if row.reset:
             resets.append(row.batch)
@@ -80,7 +82,7 @@ def _bands(domains: list[str]) -> list[Band]:
     return [Band(domains[start], start, stop) for start, stop in zip(starts, stops, strict=True)]
 
 
-def _accuracy(counts: NDArray[np.int64], spans: list[tuple[int, int]], window: int) -> NDArray[np.float64]:
+def _accuracy(counts: NDArray[np.float64], spans: list[tuple[int, int]], window: int) -> NDArray[np.float64]:
     """Accuracy over windows, which do not cross from span to span."""
     starts = np.concatenate(
         [

@@ -27,8 +27,6 @@ def open_input(settings: Settings) -> Source:
         raise OptionError("--shuffle needs a folder of images.")
     if settings.stride > 1 and "frame" not in source.columns:
         raise OptionError("--stride needs video or arrays.")
-    if settings.labels and (settings.live or "frame" not in source.columns):
-        raise OptionError("--labels needs video files or arrays. Images are scored from class folders.")
     source.region, source.stride = Region(*settings.roi) if settings.roi else None, settings.stride
     return source
 
