@@ -52,7 +52,7 @@ def test_scores_agree_with_scikit_learn(count, images):
         balanced = metrics.balanced_accuracy_score(labels, predictions)
         f1 = metrics.f1_score(labels, predictions, average="macro")
         *rates, _, support = metrics.precision_recall_fscore_support(
-            labels, predictions, zero_division=np.nan
+            labels, predictions, average=None, zero_division=np.nan
         )
     assert (balanced_accuracy(classes), macro_f1(classes)) == pytest.approx((100 * balanced, 100 * f1))
     own = np.array([(each.precision, each.recall, each.images) for each in classes], dtype=float)

@@ -81,7 +81,7 @@ def test_every_prediction_is_kept_and_scored_by_class(bench, capsys):
     classes = bench.table("classes")
     assert ",".join(classes[0]) == "method,reset,stream,seed,class,images,recall,precision"
     precision, recall, _, images = metrics.precision_recall_fscore_support(
-        labels, guesses, zero_division=np.nan
+        labels, guesses, average=None, zero_division=np.nan
     )
     written = [[float(cell or "nan") for cell in list(row.values())[4:]] for row in classes]
     np.testing.assert_allclose(
@@ -139,9 +139,9 @@ def test_an_accelerator_makes_no_batch_while_the_method_is_timed(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda device: events.append("wait"))
     monkeypatch.setattr(runner, "time", SimpleNamespace(perf_counter=lambda: events.append("clock") or 0))
     classifier = SimpleNamespace(preprocessing=SimpleNamespace(normalize=lambda images: images))
-    trace = SimpleNamespace(append=lambda *_: None)
+    trace = SimpleNamespace(append=lambda *_: None, add=lambda *_: 0)  # and scorer
     for batch, images in runner._batches(SimpleNamespace(batches=batches), 0, classifier, "meta"):
-        runner._step(Method(), batch, images, runner.Progress(), trace, sample=False)
+        runner._step(Method(), batch, images, runner.Progress(), trace, trace, sample=False)
     made = f"made by {threading.current_thread().name}"
     assert events == [made, "wait", "clock", "method", "wait", "clock"] * 2
 

@@ -11,7 +11,7 @@ import pytest
 import task_kit
 from browser import shown_in_chromium
 from PIL import Image
-from run_kit import column, interrupting, rows
+from run_kit import column, film, interrupting, rows
 from task_kit import MODELS, painted, scene
 
 from staysharp import zoo
@@ -144,6 +144,15 @@ def test_unreadable_pictures_and_misfit_masks_are_counted(do):
     assert "Scored: 3 of" in printed
     assert "s2.png is 32 × 64, but the upright picture is 64 × 32" in printed
     assert [bool(cell) for cell in column("mask")] == [True, False, True, True, True, True]
+
+
+def test_masks_of_a_video_and_of_a_shuffled_folder(do):
+    film("clip.mov", [painted(scene(index)) for index in range(3)])
+    do("masks", "--method source", "run clip.mov")
+    assert [(row["frame"], mask(row["mask"]).max()) for row in rows()] == [("0", 1), ("1", 2), ("2", 1)]
+    do("masks", "--method source --shuffle --overwrite")
+    assert [mask(path).max() for path in column("mask")] == [1, 2] * 3
+    assert len(list(Path("predictions.csv.masks").iterdir())) == 6
 
 
 def test_masks_of_paths_on_standard_input(do):

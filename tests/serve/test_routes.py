@@ -131,7 +131,7 @@ async def test_a_frame_that_breaks_the_model_spoils_no_other_row_of_its_batch():
     async with serving(model=f"{plugin.__file__}:fussy") as client:
         await client.film("gate", [PICTURE])
         stream, pixels = client.streams["gate"], client.streams["gate"].waiting[0].pixels
-        good, bad = client.worker._predicted([stream] * 2, [pixels, pixels * 0 + 255])
+        good, bad = client.worker._predicted([stream] * 2, [pixels, pixels * 0 + 255], [None] * 2)
         assert (good[0]["class_name"] in plugin.NAMES, bad.status) == (True, 500)
         assert "too bright" in (await client.predict("glare", WHITE)).json()["error"]
         assert (await client.predict("glare", PICTURE)).status_code == 200

@@ -81,7 +81,9 @@ class Annotations:
 class MaskFolder(Annotations):
     def read(self, images: Sequence[str], classifier: Classifier) -> None:
         self.entries = self._matched(images, self._files(".png"))
-        first = [np.unique(self._load(path)).tolist() for path in islice(self.entries.values(), CHECKED)]
+        first = [
+            np.unique(np.array(self._load(path))).tolist() for path in islice(self.entries.values(), CHECKED)
+        ]
         if classifier.class_count == 2 and {UNLABELLED} == set().union(*first) - {0}:
             self.notes.append(
                 f"{UNLABELLED} in a mask is unlabelled. If it is the foreground, save that as 1."
