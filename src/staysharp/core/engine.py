@@ -117,8 +117,8 @@ class Engine:
         step, labels = self._step(step.inputs[torch.tensor(rows)], learning=False), labels[rows]
         if rows := self.recipe.readout.current(step):
             inputs = step.inputs[torch.tensor(rows)]
-            answers = self._steady(inputs).probabilities, self.network.run(inputs).probabilities
-            self.monitor.scored(Taught(*(each.nan_to_num() for each in answers), labels[rows]))
+            own, frozen = self._steady(inputs).probabilities, self.network.run(inputs).probabilities
+            self.monitor.scored(Taught(own.nan_to_num(), frozen.nan_to_num(), labels[rows]))
         left_out = self.recipe.readout.teach(step, labels)
         self.monitor.refitted(self._refitted(), left_out)
 
@@ -166,7 +166,7 @@ class Engine:
             answered = self.network.run(inputs)
         deployment = None if inputs.images.is_cpu or answered else self.deployment()
         if deployment is None or deployment.mixture:
-            return _Batch(inputs, glance_at(inputs.images), answered and Ahead(answered))
+            return _Batch(inputs, glance_at(inputs.images), Ahead(answered) if answered else None)
         [lane] = deployment.lanes
         result = answer(self.network, inputs, [lane] * len(inputs))
         glance, fetched = self._fetched(inputs, result.probabilities, result.features)

@@ -6,10 +6,9 @@ and `xp` is their library.
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[np.float64]
+Array = NDArray[Any]
 Values = Any
 """A NumPy array or a tensor."""
 

@@ -67,7 +67,7 @@ def reviewed(
     if not np.isfinite(trial.logits).all():
         return replace(domain, review_at=domain.age + BLOCK)
     residue = judge.label_shift(judge.softmax(trial.logits), shares)[0]
-    evidence, gap = domain.evidence, trial.gap
+    evidence, earlier, gap = domain.evidence, domain.gap, trial.gap
     if not gate:
         verdict = Verdict("full", settled=True)
     elif gap > judge.LEAST_GAP * (1 + BLOCK / trial.images) / 2:
@@ -77,20 +77,21 @@ def reviewed(
     else:
         verdict = _without_a_gap(trial.logits, residue, stand_in)
     verdict = trial.overruled(verdict)
-    domain = replace(domain, evidence=evidence, skewed=verdict.skewed)
-    if verdict.skewed and domain.choice == "full" and domain.stale < 0.5 and domain.mix_changed():
-        # Only the classes have changed: what was learned still holds.
-        return replace(_accounted(domain, trial, verdict), stale=0.0)
-    return replace(concluded(domain, trial, verdict), shares=shares, residue=residue)
 
-
-def concluded(domain: Domain, trial: Trial, verdict: Verdict) -> Domain:
-    """The domain with the correction that the verdict chooses."""
-    if abs(math.log((trial.gap + judge.LEAST_GAP) / (domain.gap + judge.LEAST_GAP))) > OUTDATED:
-        domain = replace(domain, stale=1.0)
-    return _following(
-        _accounted(domain, trial, verdict), verdict, trial.correction(verdict.choice), trial.images
+    work, review_at = domain.work + trial.passes * trial.images, _next_review(domain.age, verdict)
+    domain = replace(
+        domain, evidence=evidence, gap=gap, skewed=verdict.skewed, work=work, review_at=review_at
     )
+    if verdict.skewed and domain.choice == "full" and domain.stale < 0.5 and domain.mix_changed():
+        return replace(domain, stale=0.0)  # only the classes have changed: what was learned still holds
+    if outdated(gap, earlier):
+        domain = replace(domain, stale=1.0)
+    following = _following(domain, verdict, trial.correction(verdict.choice), trial.images)
+    return replace(following, shares=shares, residue=residue)
+
+
+def outdated(gap: float, earlier: float) -> bool:
+    return abs(math.log((gap + judge.LEAST_GAP) / (earlier + judge.LEAST_GAP))) > OUTDATED
 
 
 def in_doubt(margins: Array) -> bool:
@@ -104,11 +105,6 @@ def _without_a_gap(logits: Array, skew: float, stand_in: bool) -> Verdict:
     if not stand_in or not in_doubt(judge.margin(logits)):
         return Verdict("frozen", settled=enough)
     return Verdict("full" if enough and skew < judge.LABEL_SHIFT else "frozen", settled=False)
-
-
-def _accounted(domain: Domain, trial: Trial, verdict: Verdict) -> Domain:
-    work = domain.work + trial.passes * trial.images
-    return replace(domain, gap=trial.gap, work=work, review_at=_next_review(domain.age, verdict))
 
 
 def _next_review(age: int, verdict: Verdict) -> int:

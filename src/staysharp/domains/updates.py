@@ -49,4 +49,5 @@ def samples_wanted(domain: Domain, rate: float, image_bytes: int) -> int:
 
 
 def _affordable(domain: Domain, rate: float, later: int = 0) -> bool:
-    return domain.choice != "frozen" and budget.left(domain, rate, later) >= STEP * budget.LEARNING_COST
+    adapting = domain.choice != "frozen" and domain.shares is not None  # only a judge of classes sets those
+    return adapting and budget.left(domain, rate, later) >= STEP * budget.LEARNING_COST

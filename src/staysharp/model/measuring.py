@@ -30,6 +30,12 @@ class Measurement:
         """The variance gap in the first third of the points, which see the domain and little of the classes."""
         return gaps.early(self.variance_gaps, torch)
 
+    @property
+    def late_gap(self) -> float:
+        """The mean gap and half the variance gap, in the last third of the points."""
+        both = self.mean_gaps + self.variance_gaps / 2
+        return float(both[-max(1, len(both) // 3) :].mean().nan_to_num())
+
 
 def strengths(network: Network, *, early: bool = False) -> list[float]:
     """For each point, how much of the way to go. `early` leaves out the second half.
@@ -50,10 +56,12 @@ def measure(
     target: Statistics,
     strengths: Sequence[float],
     learned: Tensor | None = None,
+    *,
+    watch: bool = False,
 ) -> Measurement:
     """Align the sample's own statistics to `target`, add what has been `learned`, and go on to the next point.
 
-    Gradients reach `learned`, through the statistics too.
+    Gradients reach `learned`, through the statistics too. To `watch` gives gaps for the points of no strength too.
     """
     corrections, source = network.corrections, network.weights.source
     learned = torch.zeros_like(source) if learned is None else learned
@@ -66,7 +74,7 @@ def measure(
     seen: dict[int, Statistics] = {}
 
     def at_points(index: int, x: Tensor) -> Tensor:
-        if not strengths[index] or x.numel() == x.shape[1]:
+        if not (strengths[index] or watch) or x.numel() == x.shape[1]:
             return affine(x, *after_at[index])
         if strengths[index] == 1:
             y, *moments = batch_normalized(x, *in_full_at[index], EPSILON, with_graph=True)

@@ -24,10 +24,6 @@ class Anatomy:
     growth: float
     """Elements of the largest activation, per element of the input."""
 
-    @property
-    def gives_probabilities(self) -> bool:
-        return self.task.squashed
-
 
 def examine(
     model: nn.Module, norms: BatchNorms, images: Tensor, run: Callable[[], Any], task_name: str | None

@@ -208,6 +208,6 @@ def _correlation(answers: Array, classes: int) -> Array:
         np.bincount(answers[1:][answers[1:] == answers[:-1]], minlength=classes),
         counts / len(answers),
     )
-    overall = (repeated.sum() / (len(answers) - 1) - shares @ shares) / max(1 - shares @ shares, 1e-9)
+    overall = (repeated.sum() / (len(answers) - 1) - shares @ shares) / max(float(1 - shares @ shares), 1e-9)
     own = (repeated / (counts + 1) - shares) / np.maximum(1 - shares, 1e-9)
     return np.maximum(own, overall)

@@ -63,15 +63,17 @@ def calibrated(source: SourceData) -> Reference:
         (sums / counts[:, None, None]).where(counts[:, None, None] > 0, pooled) if len(sums) > 1 else sums[:0]
     )
     points = dict(zip(network.corrections.paths, network.corrections.widths, strict=True))
-    statistics = [
+    mean, variance, class_means, class_variances = [
         values.float().numpy()
-        for mean, square in (pooled.unbind(-2), by_class.unbind(-2))
-        for values in (mean, (square - mean**2).clamp(min=0))
+        for first, second in (pooled.unbind(-2), by_class.unbind(-2))
+        for values in (first, (second - first**2).clamp(min=0))
     ]
     baseline = Baseline.of(
         np.vstack(signatures), np.concatenate(answers) if network.task.whole_images else stretches(images)
     )
-    reference = Reference(network.fingerprint, points, labelled, counts.numpy(), *statistics)
+    reference = Reference(
+        network.fingerprint, points, labelled, counts.numpy(), mean, variance, class_means, class_variances
+    )
     reference = replace(reference, signatures=baseline.spread, limit=baseline.limit, task=network.task.name)
     return (
         sample.with_confidence(network, reference, step.inputs) if labelled and sample.entries else reference

@@ -12,6 +12,7 @@ from staysharp.tasks.detection import Detection
 from staysharp.tasks.segmentation import Segmentation
 from staysharp.tasks.sigmoids import Binary, Multilabel
 
+__all__ = ["TASKS", "Binary", "Detection", "Multilabel", "Segmentation", "Task", "declared", "recognized"]
 TASKS: dict[str, type[Task]] = {
     kind.name: kind for kind in (Task, Binary, Multilabel, Segmentation, Detection)
 }

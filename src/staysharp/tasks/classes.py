@@ -60,6 +60,10 @@ class Task:
         """Logits or probabilities as images × places × classes, for enough places to stand for all."""
         return values.reshape(*values.shape[:2], -1).transpose(1, 2)
 
+    def loses(self, frozen: Tensor, adapted: Tensor) -> bool:
+        """Whether these logits of the same images show by themselves that adapting does harm."""
+        return False
+
     def summary(self, probabilities: Tensor) -> Tensor:
         """Their mean over the places."""
         return probabilities if self.whole_images else self.places(probabilities).mean(1)

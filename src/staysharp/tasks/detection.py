@@ -51,6 +51,14 @@ class Detection(Task):
         odds = torch.stack(surest).float().logit(1e-3)
         return torch.stack([odds, torch.zeros_like(odds)], 1)
 
+    def loses(self, frozen: Tensor, adapted: Tensor) -> bool:
+        """Whether it finds less: the five surest objects of an image have lower odds against none, on average."""
+        before, after = (
+            (logits[:, :-1].amax(1) - logits[:, -1]).topk(min(5, logits.shape[2])).values.mean()
+            for logits in (frozen, adapted)
+        )
+        return bool(after < before)
+
     def returned(self, output: Any, logits: Tensor, probabilities: Tensor) -> Any:
         if not isinstance(output, ByImage):
             return with_logits(output, logits.transpose(1, 2))

@@ -31,7 +31,7 @@ class ZeroShot(nn.Module):
         self.visual_projection = getattr(model, "visual_projection", nn.Identity())
         with torch.inference_mode(False), torch.no_grad():
             weight = model.logit_scale.exp() * _embedded(model, text)
-            self.head = nn.Linear(*weight.shape[::-1], device="meta")
+            self.head = nn.Linear(weight.shape[1], len(weight), device="meta")
             self.head.weight = nn.Parameter(weight)
             self.head.bias = nn.Parameter(weight.new_zeros(len(weight)) + getattr(model, "logit_bias", 0))
 

@@ -53,9 +53,8 @@ class Learner(Part):
         return domain
 
     def _updated(self, step: Step, domain: Domain) -> Domain:
-        network, mix, target = step.network, updates.other_mix(domain), None
-        if network.task.whole_images:
-            target = self.targets.expected(network) if mix is None else self.targets.for_mix(network, mix)
+        network, mix = step.network, updates.other_mix(domain)
+        target = self.targets.expected(network) if mix is None else self.targets.for_mix(network, mix)
         if target is None and domain.choice == "full":
             return updates.on_hold(domain)
         learns, shares = target is not None, domain.shares if mix is None else mix

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from staysharp.domains import BLOCK, LEAST_BLOCK, Array, review
+from staysharp.domains import BLOCK, LEAST_BLOCK, Array, dense, review
 from staysharp.domains.bank import Domain
 from staysharp.domains.budget import MEASURING_COST
 from staysharp.domains.judge import Choice, Verdict
@@ -36,6 +36,8 @@ class Review(Part):
 
     def __call__(self, step: Step, domain: Domain) -> Domain:
         """The domain after a review, if one is due."""
+        if not step.network.task.whole_images:
+            return self._dense(step, domain)
         if not review.is_due(domain, self.budget.rate):
             return domain
         inputs = held.recall_latest(domain.sample, step.inputs, min(BLOCK, domain.age))
@@ -53,10 +55,6 @@ class Review(Part):
         if view is inputs:
             trial.known["full"] = trial.logits
         step.signals["divergence"] = trial.gap
-        if not network.task.whole_images:
-            return review.concluded(
-                domain, trial, Verdict("early" if trial.gap > 0.2 or not self.gate else "frozen", False)
-            )
         shares = review.expected_mix(targets.shares(), trial.logits, stored=targets.are_stored(network))
         known_mix, stand_in = targets.class_shares is not None, targets.are_stand_ins(network)
         domain = review.reviewed(
@@ -65,6 +63,29 @@ class Review(Part):
         if domain.choice != "frozen" and trial.known.keys() >= {"frozen", domain.choice}:
             step.compared.append((trial.known[domain.choice], trial.known["frozen"]))
         return domain
+
+    def _dense(self, step: Step, domain: Domain) -> Domain:
+        """See `domains.dense`. Frozen BatchNorm layers keep another dataset's statistics, and are no target."""
+        network, stored, pixels = (
+            step.network,
+            self.targets.are_stored(step.network),
+            step.images[0, 0].numel(),
+        )
+        if not dense.is_due(domain, pixels):
+            return domain
+        if self.targets.reference is None and not (stored and network.norms.foldable):
+            return dense.reviewed(domain, None, 0, 0)
+        inputs = held.recall_latest(domain.sample, step.inputs, min(domain.age, dense.sample_size(pixels)))
+        target, early = self.targets.expected(network), strengths(network, early=True)
+        frozen = measure(network, inputs, target, [0] * len(early), watch=True)
+        step.signals["divergence"] = frozen.late_gap
+        if self.gate and not dense.could_gain(frozen.late_gap):
+            return dense.reviewed(domain, None, 0, 0)
+        aligned = measure(network, inputs, target, early, watch=True)
+        gains = dense.gains(domain, frozen.late_gap, aligned.late_gap, aligned.early_gap, stored=stored)
+        gains = gains and not network.task.loses(frozen.result.logits, aligned.result.logits)
+        stands = (gains or not self.gate) and aligned.correction.isfinite().all()
+        return dense.reviewed(domain, aligned.correction if stands else None, aligned.early_gap, len(inputs))
 
     def _measured(self, step: Step, inputs: Inputs) -> tuple[Inputs, Measurement, float]:
         """The view of the images that is measured, its full alignment, and how many passes that took."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from staysharp.domains import BLOCK, LEAST_BLOCK, Array, judge, updates
+from staysharp.domains import BLOCK, LEAST_BLOCK, Array, dense, judge, updates
 from staysharp.domains.bank import MOST_SAMPLED, Domain
 from staysharp.methods.auto import labels
 from staysharp.methods.auto.domains import Domains
@@ -81,6 +81,8 @@ class Tracker(Readout):
         def learned(domain: Domain, rows: list[int]) -> Domain:
             domain = self.learner(step, domain.predicted(probabilities[rows]))
             wanted = updates.samples_wanted(domain, self.learner.budget.rate, held.image_bytes(step.images))
+            if not step.network.task.whole_images:
+                wanted = min(wanted, dense.sample_size(step.images[0, 0].numel()))
             sample = held.kept(domain.sample, wanted)
             return replace(domain, sample=sample, unused=min(domain.unused, wanted))
 
