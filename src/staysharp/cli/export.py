@@ -20,6 +20,7 @@ def command(
     std: options.Std = None,
     crop: options.Crop = None,
     class_names: options.ClassNames = None,
+    task: options.Task = None,
 ) -> None:
     """Write a folder that adapts with NumPy and ONNX Runtime alone, for a device without PyTorch."""
     from staysharp.apps.adapters import AdapterSettings
@@ -27,7 +28,7 @@ def command(
 
     require_free(output, overwrite=overwrite)
     shares = options.with_expectations({}, None, class_shares).get("class_shares")
-    overrides = options.model_overrides(size, mean, std, crop, class_names)
+    overrides = options.model_overrides(size, mean, std, crop, class_names, task)
     classifier = AdapterSettings(model=model, weights=weights, overrides=overrides).classifier()
     export(classifier, output, reference, shares, overwrite=overwrite)
     megabytes = sum(file.stat().st_size for file in output.rglob("*") if file.is_file()) / 1e6

@@ -15,6 +15,7 @@ PIXELS, FEWEST = 600_000, 8
 LEAST_FALL, LARGEST_RATIO, STORED = 0.08, 0.6, 2.5
 CLEAR_SHIFT = 0.25
 """An early gap that scenes alone do not give."""
+TRUSTED = 0.4
 LEAST_SHARE, LONGEST_GAP = 0.25, 8 * BLOCK
 
 
@@ -39,6 +40,11 @@ def gains(domain: Domain, frozen: float, aligned: float, early: float, *, stored
     readily = early > CLEAR_SHIFT or (domain.choice != "frozen" and domain.stale < 0.5)
     least = LEAST_FALL * (STORED if stored else 1) / (2 if readily else 1)
     return aligned <= LARGEST_RATIO * frozen and frozen - aligned >= least
+
+
+def trust(frozen: float, aligned: float, early: float) -> float:
+    """The share of a correction that is used, since that of a mild shift is much the scene's: max(G − G′, g) / 0.4."""
+    return min(1, max(frozen - aligned, early) / TRUSTED)
 
 
 def reviewed(domain: Domain, correction: Values | None, gap: float, images: int) -> Domain:

@@ -59,6 +59,8 @@ class Detector:
         sums = (pending[::-1] - self.domain[0]).cumsum(0)
         squares = (sums * np.linalg.solve(regularized(self.domain[1:]), sums.T).T).sum(1)
         scores = squares / np.arange(1, len(pending) + 1)
+        if 2 * scores.max() < NOISE_MULTIPLE * SIZE and len(pending) < min(BLOCK, self.images):
+            return replace(self, pending=pending), None  # `distance` is at most twice a score over its count
         count = LEAST_BLOCK + int(scores[LEAST_BLOCK - 1 :].argmax())
         latest, size = spread(pending[-count:]), min(count, BLOCK)
         usual = median(self.history or [0]) * (BLOCK / size + BLOCK / self.images)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter, is_
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,22 +20,23 @@ class Watch:
     """Reads PyTorch's count of each parameter's in-place changes, and a few values, since `.data` evades the count."""
 
     def __init__(self, model: nn.Module | None = None) -> None:
-        self._homes = [
+        homes: list[Any] = [
             (module._parameters, name, tensor)
             for module in (() if model is None else model.modules())
             for name, tensor in module._parameters.items()
             if tensor is not None and tensor.numel() and not tensor.is_inference()  # those are copied
         ]
-        self._tensors = [tensor.detach() for _, _, tensor in self._homes]
+        self._dicts, self._names, self._parameters = ([home[n] for home in homes] for n in range(3))
+        self._tensors = [tensor.detach() for tensor in self._parameters]
         self._corners = [torch.atleast_1d(t[(0,) * (t.ndim - 1)])[:4] for t in self._tensors]
         self._versions = [tensor._version for tensor in self._tensors]
-        if self._homes:
+        if homes:
             self._sample, self._sums = _joined(self._corners), self._summed()
 
     @contextmanager
     def checking(self) -> Iterator[None]:
         """Refuse before the block if that takes no wait. A GPU's values are read after it, when they have arrived."""
-        if not self._homes:
+        if not self._tensors:
             yield
             return
         differs = (_joined(self._corners) != self._sample).any()
@@ -56,9 +59,11 @@ class Watch:
             pass
 
     def _changed(self) -> bool:
-        if any(home.get(name) is not tensor for home, name, tensor in self._homes):
+        if not all(
+            map(is_, map(dict.get, self._dicts, self._names), self._parameters)
+        ):  # every call pays for this
             return True
-        versions = [tensor._version for tensor in self._tensors]
+        versions = list(map(attrgetter("_version"), self._tensors))
         if versions != self._versions and not torch.equal(self._summed(), self._sums):
             return True
         self._versions = versions  # the same values may be written again, as by a clamp in `forward`

@@ -82,10 +82,13 @@ class Review(Part):
         if self.gate and not dense.could_gain(frozen.late_gap):
             return dense.reviewed(domain, None, 0, 0)
         aligned = measure(network, inputs, target, early, watch=True)
-        gains = dense.gains(domain, frozen.late_gap, aligned.late_gap, aligned.early_gap, stored=stored)
-        gains = gains and not network.task.loses(frozen.result.logits, aligned.result.logits)
-        stands = (gains or not self.gate) and aligned.correction.isfinite().all()
-        return dense.reviewed(domain, aligned.correction if stands else None, aligned.early_gap, len(inputs))
+        gaps = frozen.late_gap, aligned.late_gap, aligned.early_gap
+        gains = dense.gains(domain, *gaps, stored=stored) and not network.task.loses(
+            frozen.result.logits, aligned.result.logits
+        )
+        correction = network.weights.source.lerp(aligned.correction, dense.trust(*gaps) if self.gate else 1.0)
+        stands = (gains or not self.gate) and correction.isfinite().all()
+        return dense.reviewed(domain, correction if stands else None, aligned.early_gap, len(inputs))
 
     def _measured(self, step: Step, inputs: Inputs) -> tuple[Inputs, Measurement, float]:
         """The view of the images that is measured, its full alignment, and how many passes that took."""
