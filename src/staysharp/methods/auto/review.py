@@ -79,14 +79,14 @@ class Review(Part):
         target, early = self.targets.expected(network), strengths(network, early=True)
         frozen = measure(network, inputs, target, [0] * len(early), watch=True)
         step.signals["divergence"] = frozen.late_gap
-        if self.gate and not dense.could_gain(frozen.late_gap):
+        if self.gate and not dense.could_gain(frozen.late_gap, len(inputs)):
             return dense.reviewed(domain, None, 0, 0)
         aligned = measure(network, inputs, target, early, watch=True)
-        gaps = frozen.late_gap, aligned.late_gap, aligned.early_gap
-        gains = dense.gains(domain, *gaps, stored=stored) and not network.task.loses(
+        gaps = dense.Gaps(frozen.late_gap, aligned.late_gap, aligned.early_gap, len(inputs))
+        gains = gaps.gains(domain, stored=stored) and not network.task.loses(
             frozen.result.logits, aligned.result.logits
         )
-        correction = network.weights.source.lerp(aligned.correction, dense.trust(*gaps) if self.gate else 1.0)
+        correction = network.weights.source.lerp(aligned.correction, gaps.trust() if self.gate else 1.0)
         stands = (gains or not self.gate) and correction.isfinite().all()
         return dense.reviewed(domain, correction if stands else None, aligned.early_gap, len(inputs))
 
