@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from nets import CLASSES, Net, batches, fixed_model, make, run
+from nets import CLASSES, SOURCE, Net, batches, fixed_model, make, run
 
 import staysharp
 from staysharp import Reference
@@ -120,11 +120,17 @@ def test_other_files(tmp_path, monkeypatch):
             staysharp.adapt(make(), reference=tmp_path / name)
 
 
-def test_a_stored_file_of_version_1_opens_whole():
-    stored, made = (
-        Reference.load(Path(__file__).with_name("stored") / "v1.reference"),
-        calibrate(fixed_model()),
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_file_opens_whole(version):
+    stored = Reference.load(Path(__file__).with_name("stored") / f"v{version}.reference")
+    made = (
+        calibrate(fixed_model())
+        if version == 1
+        else staysharp.calibrate(fixed_model(), SOURCE, precision="float32")
     )
+    if version > 1:
+        assert vars(stored.confidence) == pytest.approx(vars(made.confidence), rel=0.05)
+        np.testing.assert_allclose(stored.signatures, made.signatures, atol=1e-3)
     staysharp.adapt(fixed_model(), reference=stored)
     assert (stored.points, stored.labelled) == (made.points, True)
     for name in ("counts", "mean", "variance", "class_means", "class_variances"):

@@ -143,6 +143,7 @@ def group_norm_model():
         ("v3-auto-groupnorm", "auto", group_norm_model, {"lr": 0.05}),
         ("v3-tent-pixels", "tent", fixed_model, {"reset": "pixels"}),
         ("v4-lanes", "auto", partial(fixed_model, Deep), {"lanes": 2}),
+        ("v5-labels", "auto", partial(fixed_model, Deep), {}),
     ],
 )
 def test_more_stored_files_predict_as_they_did(name, method, model, options):
@@ -154,12 +155,20 @@ def test_more_stored_files_predict_as_they_did(name, method, model, options):
     assert run(adapter, two_kinds(3, seed=2)).isfinite().all()
 
 
-@pytest.mark.parametrize("name", ["v4-lanes.safetensors"])
+@pytest.mark.parametrize("name", ["v4-lanes.safetensors", "v5-labels.safetensors"])
 def test_every_stored_field_of_auto_is_still_declared(name):
     """The names of fields are the file's schema. To rename one, add a version and a migration."""
     content, engine = storage.read(STORED / name), adapt("auto", fixed_model(Deep))._engine
     migrations.upgrade(content, engine.network)
     assert content["now"].keys() <= engine.state.snapshot().keys()
+
+
+def test_a_stored_file_keeps_its_health_and_its_labels():
+    adapter = adapt("auto", fixed_model(Deep))
+    expected = json.loads(adapter.load(STORED / "v5-labels.safetensors")["health"])
+    health = adapter.health().as_dict()
+    assert (health["labels"], health["class_rates"]) == (14, expected["class_rates"])
+    assert health["gain"] == pytest.approx(expected["gain"])
 
 
 def test_a_stored_file_of_a_divided_stream_goes_on_in_its_lanes():

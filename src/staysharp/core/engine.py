@@ -3,25 +3,24 @@
 import logging
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from staysharp.core.batch import Batch, fetched, returned, stand_in
 from staysharp.core.state import State
 from staysharp.core.step_report import StepReport
-from staysharp.domains import Array
-from staysharp.domains.glance import Glance
 from staysharp.errors import InputError, OptionError
 from staysharp.methods import Recipe
 from staysharp.model.network import Inputs, Network, Pass
 from staysharp.model.norms import Moments
-from staysharp.model.outputs import join_rows, map_tensors, take_rows
+from staysharp.model.outputs import map_tensors, take_rows
 from staysharp.monitor.health import Health
 from staysharp.monitor.monitor import Monitor
-from staysharp.parts.batches import as_batch, as_labels, glance_at, glance_with
+from staysharp.parts.batches import as_batch, as_labels, glance_at
 from staysharp.parts.deployment import Ahead, Deployment, Lane, answer, rows_of
 from staysharp.parts.readouts import Prediction, Readout, Taught
 from staysharp.parts.screen import Normalization, Screen, Screening
@@ -36,16 +35,6 @@ STALL = 20
 
 class _OverflowError(Exception):
     """An output or a gradient is not finite, though the input was."""
-
-
-@dataclass
-class _Batch:
-    """What is known of a batch before its step."""
-
-    inputs: Inputs
-    glance: Glance
-    ahead: Ahead | None = None
-    fetched: list[tuple[Tensor, Array]] = field(default_factory=list)
 
 
 class Engine:
@@ -86,9 +75,9 @@ class Engine:
         """`answered` is the pass of an earlier `deployment` on this batch, which then is not predicted again."""
         inputs = self._met(given)
         if not len(inputs):
-            stand_in = self._steady(self._stand_in(inputs))
-            output, probabilities = take_rows((stand_in.output, stand_in.probabilities), slice(0), 2)
-            return _returned(output, inputs), StepReport(
+            blank = self._steady(stand_in(inputs))
+            output, probabilities = take_rows((blank.output, blank.probabilities), slice(0), 2)
+            return returned(output, inputs), StepReport(
                 probabilities=self.network.task.confidences(probabilities)
             )
         if learn and answered is None and self._goes_on_trust and (done := self._on_trust(inputs)):
@@ -160,24 +149,17 @@ class Engine:
             raise InputError(f"{what} has an image with NaN, infinite or outlandish values.")
         return step
 
-    def _glanced(self, inputs: Inputs, answered: Pass | None) -> _Batch:
+    def _glanced(self, inputs: Inputs, answered: Pass | None) -> Batch:
         """A GPU predicts ahead, so that one wait brings all that the step reads. Only a review wastes that pass."""
         if answered is None and self.monitor.fallen_back:
             answered = self.network.run(inputs)
         deployment = None if inputs.images.is_cpu or answered else self.deployment()
         if deployment is None or deployment.mixture:
-            return _Batch(inputs, glance_at(inputs.images), Ahead(answered) if answered else None)
+            return Batch(inputs, glance_at(inputs.images), Ahead(answered) if answered else None)
         [lane] = deployment.lanes
         result = answer(self.network, inputs, [lane] * len(inputs))
-        glance, fetched = self._fetched(inputs, result.probabilities, result.features)
-        return _Batch(inputs, glance, Ahead(result, lane), fetched)
-
-    def _fetched(
-        self, inputs: Inputs, probabilities: Tensor, *others: Tensor
-    ) -> tuple[Glance, list[tuple[Tensor, Array]]]:
-        read = (each.detach() for each in (self.network.task.summary(probabilities), *others))
-        glance, arrays = glance_with(inputs.images, *read)
-        return glance, list(zip((probabilities, *others), arrays, strict=True))
+        glance, arrays = fetched(self.network.task, inputs, result.probabilities, result.features)
+        return Batch(inputs, glance, Ahead(result, lane), arrays)
 
     def _on_trust(self, inputs: Inputs) -> tuple[Any, StepReport] | None:
         """A GPU takes the step as if each image were fresh and all stayed finite, and waits once to learn if so."""
@@ -190,8 +172,8 @@ class Engine:
         figures_by_row = torch.stack([torch.as_tensor(each).float().reshape(()) for each in figures]).expand(
             len(inputs), -1
         )
-        step.seen, step.fetched = self._fetched(
-            inputs, prediction.probabilities, prediction.basis.features, figures_by_row
+        step.seen, step.fetched = fetched(
+            self.network.task, inputs, prediction.probabilities, prediction.basis.features, figures_by_row
         )
         screening, values = (
             self.screen(inputs.images, step.seen, self.normalization),
@@ -207,7 +189,7 @@ class Engine:
         report = StepReport(reset=early or late, reset_before=early, adapted=(True,) * len(inputs))
         return self._concluded(inputs, prediction, self._logged(step, prediction, report))
 
-    def _guarded(self, batch: _Batch, screening: Screening, learn: bool) -> tuple[Any, StepReport]:
+    def _guarded(self, batch: Batch, screening: Screening, learn: bool) -> tuple[Any, StepReport]:
         before = self.state.snapshot()
         try:
             return self._answer(batch, screening, learn)
@@ -223,7 +205,7 @@ class Engine:
             self.state.restore(before)
             return self._answer(batch, screening.without([False] * len(batch.inputs)), learn)
 
-    def _answer(self, batch: _Batch, screening: Screening, learn: bool) -> tuple[Any, StepReport]:
+    def _answer(self, batch: Batch, screening: Screening, learn: bool) -> tuple[Any, StepReport]:
         inputs, (sound, fresh, samples) = batch.inputs, screening
         report = StepReport(skipped=tuple(row for row, ok in enumerate(fresh) if not ok))
         rows = [row for row, ok in enumerate(fresh) if ok]
@@ -240,7 +222,7 @@ class Engine:
         prediction = known
         if prediction is None or len(rows) < len(inputs):
             logger.info("Batch %d: not learning from images %s", self.student.batches, report.skipped)
-            prediction = self._with_the_rest(batch, sound, rows, known)
+            prediction = batch.completed(self.network, self.recipe.readout, self._steady, sound, rows, known)
         report = replace(report, adapted=(False,) * len(inputs) if fallen_back else self._adapted(batch))
         if learn and step and known:
             late = self._learn(step)
@@ -271,7 +253,7 @@ class Engine:
             torch.float32, copy=task.whole_images or task.squashed
         )
         output = task.returned(basis.output, scores, probabilities)
-        return _returned(output, inputs), replace(report, probabilities=confidences)
+        return returned(output, inputs), replace(report, probabilities=confidences)
 
     def _predicted(self, step: Step, fallen_back: bool) -> Prediction:
         """After a fallback the method goes on learning, so that labels can bring it back."""
@@ -283,13 +265,13 @@ class Engine:
             raise _OverflowError
         return prediction
 
-    def _adapted(self, batch: _Batch) -> tuple[bool, ...]:
+    def _adapted(self, batch: Batch) -> tuple[bool, ...]:
         deployment = self.deployment()
         if deployment is None:
             return (True,) * len(batch.inputs)
         return tuple(lane.adapted for lane in deployment.by_row(batch.inputs.images, batch.glance))
 
-    def _step_on(self, batch: _Batch, rows: list[int], samples: list[int], learn: bool) -> Step:
+    def _step_on(self, batch: Batch, rows: list[int], samples: list[int], learn: bool) -> Step:
         inputs, ahead = batch.inputs, batch.ahead
         if len(rows) < len(inputs):
             chosen = torch.tensor(rows)
@@ -339,33 +321,6 @@ class Engine:
         self.recipe.reset.restarted(step)
         logger.info("Batch %d: reset by %s", self.student.batches, self.recipe.reset.name)
 
-    def _with_the_rest(
-        self, batch: _Batch, sound: list[bool], fresh: list[int], known: Prediction | None
-    ) -> Prediction:
-        """Predict the skipped images too. Those that are not sound get NaN."""
-        inputs, ahead, rest = batch.inputs, batch.ahead, sorted(set(range(len(sound))) - set(fresh))
-        broken = None if all(sound) else ~torch.tensor(sound, device=self.network.device)
-        if broken is not None:
-            blanked = inputs.images.masked_fill(broken.view(-1, *[1] * (inputs.images.ndim - 1)), 0)
-            inputs = inputs.showing(blanked)
-        if ahead and (ahead.lane is None or (known is None and broken is None)):
-            basis = ahead.result
-        elif known is not None and self.network.separable(inputs):
-            others = self._steady(inputs[torch.tensor(rest)])
-            pairs = [(each.output, each.logits) for each in (known.basis, others)]
-            output, logits = join_rows(pairs, [fresh, rest])
-            basis = replace(others, output=output, logits=logits.detach())
-        else:
-            basis = self._steady(inputs)
-        logits = basis.logits.clone()
-        if broken is not None:
-            logits[broken] = torch.nan
-        probabilities = logits.softmax(1)
-        scores = probabilities.clone() if self.recipe.readout.gives_probabilities else logits
-        if known is not None:
-            scores[fresh], probabilities[fresh] = known.scores, known.probabilities
-        return Prediction(basis, scores, probabilities)
-
     def _steady(self, inputs: Inputs) -> Pass:
         """The student with fixed, recent statistics, under which no image affects another."""
         return self.recipe.readout.steady(self.network, inputs, *self.settled())
@@ -381,21 +336,6 @@ class Engine:
         args, kwargs = map_tensors(lambda tensor: tensor.detach().clone(), (given.args, dict(given.kwargs)))
         inputs = replace(given, images=as_batch(given.images, self.network.device), args=args, kwargs=kwargs)
         inputs = self.network.paired(inputs)
-        self.network.meet(inputs if len(inputs) else self._stand_in(inputs))
+        self.network.meet(inputs if len(inputs) else stand_in(inputs))
         self._require_served(self.network.task)
         return inputs
-
-    @staticmethod
-    def _stand_in(empty: Inputs) -> Inputs:
-        """Two blank images for an empty batch, which many models cannot run."""
-
-        def filled(place: str, column: Any) -> Any:
-            blank = place in empty.per_image and isinstance(column, Tensor)
-            return column.new_zeros(2, *column.shape[1:]) if blank else column
-
-        return replace(empty.mapped(filled), images=empty.images.new_zeros(2, *empty.images.shape[1:]))
-
-
-def _returned(output: Any, inputs: Inputs) -> Any:
-    dtype = inputs.images.dtype
-    return map_tensors(lambda t: t.detach().to(dtype) if t.is_floating_point() else t, output)
