@@ -41,7 +41,7 @@ def main():
     for name, options, known in [
         (MODEL, {}, True),
         (MODEL, {"dwell": 8}, False),
-        (MODEL, {"dwell": 64, "pan": 0, "sensor_noise": 8}, True),
+        (MODEL, {"dwell": 64, "pan": 0}, True),
         ("cifar100-resnet32", {}, False),
         (RARE, {"class_mix": "rare:0.03"}, True),
         (RARE, {"class_mix": "rare:0.03", "dwell": 8}, True),

@@ -95,12 +95,12 @@ class Baseline:
         apart = [distance(spread(own), whole) - SIZE / len(own) for own in groups if len(own) >= 8]
         return cls(whole, len(signatures), max(LEAST_DISTANCE, 2 * max(apart, default=0)))
 
-    def is_left_by(self, signatures: Array) -> bool:
+    def departure(self, signatures: Array) -> float:
+        """Their distance, as a multiple of what the class mix and sampling can explain."""
         if len(signatures) < BLOCK // 2:
-            return False
-        return distance(spread(signatures), self.spread) > self.limit + sampling_limit(
-            len(signatures), self.images
-        )
+            return 0
+        explained = self.limit + sampling_limit(len(signatures), self.images)
+        return distance(spread(signatures), self.spread) / explained
 
 
 @record("rates")

@@ -11,7 +11,7 @@ from staysharp.monitor.health import Estimate
 OFFSET, MARGIN_WEIGHT, SPREAD_WEIGHT = 0.45, 1.25, 1.6
 OFFSETS = (-1.1, 0.7)
 """The range over which that rule was fitted. Beyond it, the excess adds to the error instead."""
-ACCURACY_ERROR, GAIN_ERROR = 0.22, 0.12
+ACCURACY_ERROR, GAIN_ERROR = 0.22, 0.16
 """Scales of Student's t with 3 degrees of freedom: for the logit of accuracy, and the gain per changed answer."""
 FROZEN_WEIGHT = 0.2
 UNJUDGED = 2.5
@@ -81,7 +81,12 @@ def accuracy(
 
 
 def gain(
-    changed: float, pairs: int, expected: float | None, differences: Array, residuals: Array, doubt: float = 1
+    changed: float,
+    pairs: float,
+    expected: float | None,
+    differences: Array,
+    residuals: Array,
+    doubt: float = 1,
 ) -> Estimate:
     """The share of answers that are `changed`, out of so many `pairs`, times the gain g on each of those.
 

@@ -15,6 +15,7 @@ from staysharp.records import record
 
 WINDOW, MOST_PAIRS = 16 * BLOCK, 4 * BLOCK
 LEAST_LABELS, LABEL_LIFE = 10, 10 * WINDOW
+STRETCH = 4 * BLOCK
 PLAIN_TEMPERATURE = 2.0
 LOSS = 0.8
 """Margins under this share of the normal ones show that a shift does harm."""
@@ -39,6 +40,8 @@ class Logbook:
     """Whether each image has one class. Otherwise only the input is watched."""
     doubt: float = 1.0
     """See `estimates.UNJUDGED`."""
+    gap: float = 1.0
+    """What the latest review found."""
     reset_at: int = 0
     refitted: bool = False
     """Whether a head that labels have taught answers now. The reference cannot tell how well."""
@@ -174,15 +177,21 @@ class Logbook:
             pairs, adapted = labels, 1.0
         if len(pairs) < LEAST_LABELS:
             return None, None
-        differing, settled = (rows[rows[:, ANSWER] != rows[:, FROZEN_ANSWER]] for rows in (pairs, labels))
-        changed, expected = adapted * len(differing) / len(pairs), None
+        # Pairs come in bursts, so each stretch of time counts equally.
+        _, stretch, sizes = np.unique(pairs[:, TIME] // STRETCH, return_inverse=True, return_counts=True)
+        weights = 1 / (sizes[stretch] * len(sizes))
+        differing = weights * (pairs[:, ANSWER] != pairs[:, FROZEN_ANSWER])
+        settled = labels[labels[:, ANSWER] != labels[:, FROZEN_ANSWER]]
+        changed, expected = adapted * float(differing.sum()), None
         if self._offset(reference) is not None:
-            expected = float(differing[:, EXPECTED_GAIN].sum()) / max(1, len(differing))
+            expected = float(differing @ pairs[:, EXPECTED_GAIN] / max(differing.sum(), 1e-9))
         elif len(labels) < LEAST_LABELS:
             return changed, None
         differences = (settled[:, [ANSWER, FROZEN_ANSWER]] == settled[:, [LABEL]]) @ np.array([1.0, -1.0])
         residuals = differences - settled[:, EXPECTED_GAIN]
-        return changed, estimates.gain(changed, len(pairs), expected, differences, residuals, self.doubt)
+        return changed, estimates.gain(
+            changed, 1 / (weights @ weights), expected, differences, residuals, self.doubt
+        )
 
     def _alerts(
         self, reference: Reference | None, gain: Estimate | None, *, judges: bool, fallen_back: bool
@@ -193,13 +202,13 @@ class Logbook:
         margin = reference.confidence.margin if reference and reference.confidence else margin
         signatures, latest = self.signatures[-BLOCK:].astype(float), self.images[self.images[:, SAMPLE] > 0]
         adapting = len(latest) >= BLOCK // 2 and latest[-BLOCK // 2 :, ADAPTED].all()
-        shifted = (judges and adapting and not self.refitted) or (
-            baseline is not None and baseline.is_left_by(signatures[:, :SIZE])
-        )
+        departure = 0 if baseline is None else baseline.departure(signatures[:, :SIZE])
+        harmed = not self.whole_images or (departure > 0 and signatures[:, -1].mean() < LOSS * margin)
+        corrected = judges and adapting and not self.refitted and self.gap > judge.LARGE_GAP / 2
+        shifted = corrected or departure > (1 if harmed or adapting else 2)
         found = [alerts.FALLEN_BACK] if fallen_back else []
         if shifted:
             idle = len(latest) >= 2 * BLOCK and not latest[-2 * BLOCK :, ADAPTED].any()
-            harmed = not self.whole_images or signatures[:, -1].mean() < LOSS * margin
             losing = adapting and gain is not None and gain.low < gain < 0 and gain.high < -gain
             found = [alerts.SHIFTED, *(found or [alerts.NOT_HELPING] * bool((idle and harmed) or losing))]
         if not self.whole_images:

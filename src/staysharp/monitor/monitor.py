@@ -20,8 +20,8 @@ from staysharp.parts.readouts import Prediction, Taught
 from staysharp.parts.source import SourceData
 from staysharp.parts.step import Step
 
-COMPARED_SHARE, FIRST_COMPARED = 1 / 40, 12.0
-"""The frozen model also sees this share of the adapted samples, and the first few."""
+COMPARED_SHARE, FIRST_COMPARED, MOST_OWED = 1 / 40, 12.0, 32
+"""The frozen model also sees this share of the adapted images, and the first few."""
 SIGNED_EVERY = 4
 """Where the method has no use for signatures, only every so many samples after the baseline get one."""
 REMEMBERED_LABELS = 4096
@@ -74,16 +74,17 @@ class Monitor(Part):
         book = book.answered(logits, features, np.array(adapted), np.array(samples, int), reference)
         if signed:
             book = book.glanced(step.glance[signed].signatures, logits[signed])
-        self.logbook = book
+        gap = step.signals.get("divergence")
+        self.logbook = book if gap is None else replace(book, gap=float(gap))
         if book.whole_images:
-            self._compare(step, logits, [row for row in samples if adapted[row]])
+            self._compare(step, logits, [row for row in samples if adapted[row]], sum(adapted))
 
-    def _compare(self, step: Step, logits: Array, candidates: list[int]) -> None:
+    def _compare(self, step: Step, logits: Array, candidates: list[int], adapted: int) -> None:
         book, reference = self.logbook, self.reference
         compared = [] if book.refitted else list(step.compared)
-        self.owed += COMPARED_SHARE * len(candidates) - sum(len(pair[0]) for pair in compared)
-        self.owed = max(self.owed, -FIRST_COMPARED)
-        worthwhile = 4 if step.images.is_cpu else 32  # a pass over fewer costs nearly as much
+        self.owed = min(self.owed, 0) if compared else self.owed
+        self.owed = min(MOST_OWED, self.owed + COMPARED_SHARE * adapted)
+        worthwhile = 4 if step.images.is_cpu else MOST_OWED  # a pass over fewer costs nearly as much
         if candidates and self.owed >= min(
             len(candidates), worthwhile if len(book.pairs) else FIRST_COMPARED
         ):

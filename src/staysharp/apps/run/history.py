@@ -127,8 +127,12 @@ class History:
     def _overall(self, name: str) -> Any:
         """The mean of readings whose windows do not overlap, if those with a value cover half of the run."""
         chosen: list[Json] = []
+        total = merged(self.bins)
+        stretch = self.frames / max(
+            1, total.get("images", 0) - total.get("skipped", 0)
+        )  # a window omits repeats
         for each in reversed(self.readings):
-            if not chosen or each["at"] <= chosen[-1]["at"] - chosen[-1]["span"]:
+            if not chosen or each["at"] <= chosen[-1]["at"] - chosen[-1]["span"] * stretch:
                 chosen.append(each)
         spans = -np.diff([*(each["at"] for each in chosen), 0])
         known = [index for index, each in enumerate(chosen) if each[name] is not None]

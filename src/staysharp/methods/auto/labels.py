@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from staysharp.domains import BLOCK, judge
+from staysharp.domains import BLOCK
 from staysharp.domains.bank import Domain
 from staysharp.domains.judge import Choice, Verdict
 from staysharp.model.network import Inputs
@@ -56,8 +56,9 @@ def overruled(
 def refitted(step: Step, domain: Domain) -> tuple[Domain, Tensor | None]:
     """The domain with a refit head if that leads, and its logits for the labelled images, each left out in turn.
 
-    Wrong labels look like mistakes of the model, so the lead must be `CLEAR` where the input is not shifted. Where it
-    is, and the model agrees with a share a of the labels, that is times (a − 0.68)/0.15, from −0.6 to 1.
+    Wrong labels look like mistakes of the model, so the lead must be `CLEAR`, unless the share a of labels that the
+    model agrees with is low: it is times (a − 0.68)/0.15 for a corrected domain and (a − 0.45)/0.15 for a frozen one,
+    from −0.6 to 1.
     """
     if (known := labelled(step, domain)) is None:
         return domain, None
@@ -67,8 +68,8 @@ def refitted(step: Step, domain: Domain) -> tuple[Domain, Tensor | None]:
         return domain, None
     head, left_out = refit.fit(result.logits, result.features, labels)
     before, after = (logits.argmax(1) == labels for logits in (result.logits, left_out))
-    shifted = domain.choice != "frozen" or domain.gap > judge.LARGE_GAP / 3
-    needed = CLEAR * (min(1, max(-0.6, (float(before.float().mean()) - 0.68) / 0.15)) if shifted else 1)
+    agreement = float(before.float().mean()) - (0.45 if domain.choice == "frozen" else 0.68)
+    needed = CLEAR * min(1, max(-0.6, agreement / 0.15))
     return (
         (replace(domain, refit=head), left_out) if _lead(after, before, labels) > needed else (domain, None)
     )
