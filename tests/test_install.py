@@ -32,6 +32,10 @@ NEEDS = {
     f"{BENCH} --output results": None,
     f"{BENCH} --output parallel --workers 1": "ray",
     "report results": "report",
+    f"{RUN} --runtime openvino --output fast.csv": "openvino",
+    "export --model mine.py:colours --output folder": "onnxruntime",
+    "serve --model mine.py:colours": "serve",
+    f"{RUN} --task multilabel --labels tags.csv --output tags.jsonl": "metrics",
 }
 # One process for the library and all of those commands, since PyTorch is slow to import.
 TRIAL = """
@@ -119,6 +123,7 @@ def test_an_installed_copy_works(origin, clone, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "work")
     Path("mine.py").write_text(PLUGIN)
     Path("clip.mp4").touch()
+    Path("tags.csv").write_text("file,labels\nred/frame.png,red\n")
     Path("photo.heic").write_bytes(b"\0\0\0\x18ftypheic")
     for channel, colour in enumerate(("red", "green", "blue")):
         paint(f"in/{colour}/frame.png", channel)

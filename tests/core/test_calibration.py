@@ -109,7 +109,7 @@ def test_a_damaged_file(tmp_path, damage):
 def test_other_files(tmp_path, monkeypatch):
     staysharp.adapt(make()).save(tmp_path / "state")
     with monkeypatch.context() as patch:
-        patch.setattr(reference_file, "VERSION", 2)
+        patch.setattr(reference_file, "VERSION", reference_file.VERSION + 1)
         calibrate().save(tmp_path / "newer")
     for name, cause in [
         ("state", "not a staysharp reference"),

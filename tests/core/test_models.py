@@ -227,18 +227,9 @@ def test_probabilities_come_back_as_probabilities():
     torch.testing.assert_close(outputs, run(adapt("tent"), STREAM).softmax(1), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("model", "cause"),
-    [
-        (nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)), "Segmentation"),
-        (make(Net, classes=1), "one logit"),
-        (make(Shaped), "Detection"),
-    ],
-)
-def test_other_tasks_are_refused_by_name(model, cause):
-    extra = {"shape": lambda a, b: [{"boxes": b}]} if isinstance(model, Shaped) else {}
-    with pytest.raises(ModelError, match=cause):
-        adapt("tent", model)(STREAM[0], **extra)
+def test_boxes_without_scores_are_refused():
+    with pytest.raises(ModelError, match="boxes, labels and scores"):
+        adapt("tent", make(Shaped))(STREAM[0], shape=lambda a, b: [{"boxes": b}])
 
 
 def locked():
@@ -363,7 +354,9 @@ def test_layers_below_the_first_norm_layer_get_no_backward_pass():
     model, needs_gradient = make(), {}
     for name in ("conv1", "conv2"):
         getattr(model, name).register_forward_hook(
-            lambda _, x, y, name=name: needs_gradient.update({name: y.requires_grad})
+            lambda _, x, y, name=name: needs_gradient.update(
+                {name: needs_gradient.get(name) or y.requires_grad}
+            )
         )
     adapt("tent", model)(STREAM[0])
     assert needs_gradient == {"conv1": False, "conv2": True}

@@ -13,6 +13,7 @@ from pytest import approx  # noqa: PT013
 
 from staysharp import resets
 from staysharp.errors import OptionError
+from staysharp.monitor.monitor import Monitor
 from staysharp.parts.policies import Recovery
 from staysharp.parts.policies.abr import label_flips
 
@@ -142,7 +143,8 @@ def test_dss_resets_everything_before_the_shifted_batch_and_watches_the_frozen_m
 
 
 @pytest.mark.parametrize("size", [16, 64])
-def test_pixels_resets_once_at_a_shift_and_runs_no_pass_of_its_own(size):
+def test_pixels_resets_once_at_a_shift_and_runs_no_pass_of_its_own(size, monkeypatch):
+    monkeypatch.setattr(Monitor, "_compare", lambda *_: None)  # health's passes are not the policy's
     model, passes = make(), []
     model.register_forward_hook(lambda *_: passes.append(1))
     adapter = adapt("tent", model, reset="pixels")

@@ -249,6 +249,9 @@ def test_spa_drops_whole_low_frequencies_and_no_others(height, width):
     assert gain[..., low].mean() == pytest.approx(0.8, abs=0.1)
 
 
+ROUNDING = {"atol": 3e-4, "rtol": 0}
+
+
 def test_spa_takes_one_step_at_each_published_rate():
     model, [images] = make(Net, timm.layers.LayerNorm2d), batches(1)
     adapter = adapt("spa", model, normalization=(0.5, 0.5))
@@ -264,9 +267,12 @@ def test_spa_takes_one_step_at_each_published_rate():
     sum(bootstrapping_loss(twin(images), twin.fc(twin.features(v) @ predictor.T)) for v in views).backward()
     adapter(images)
     objective, raised = recipe(adapter).objectives[0], a + a.grad
-    assert_close(adapter.export().bn1.weight, twin.bn1.weight - 0.01 * twin.bn1.weight.grad)
-    assert_close(objective.predictor, predictor - 0.05 * predictor.grad)
-    assert_close(objective.damage.amplitudes, (raised * (0.4 / raised.square().mean()).sqrt()).clamp(-1, 1))
+    assert (0.01 * twin.bn1.weight.grad).abs().max() > 100 * ROUNDING["atol"]
+    assert_close(adapter.export().bn1.weight, twin.bn1.weight - 0.01 * twin.bn1.weight.grad, **ROUNDING)
+    assert_close(objective.predictor, predictor - 0.05 * predictor.grad, **ROUNDING)
+    assert_close(
+        objective.damage.amplitudes, (raised * (0.4 / raised.square().mean()).sqrt()).clamp(-1, 1), **ROUNDING
+    )
 
 
 def test_petta_measures_drift_in_source_variances():

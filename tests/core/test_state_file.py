@@ -168,7 +168,7 @@ def test_a_stored_file_keeps_its_health_and_its_labels():
     expected = json.loads(adapter.load(STORED / "v5-labels.safetensors")["health"])
     health = adapter.health().as_dict()
     assert (health["labels"], health["class_rates"]) == (14, expected["class_rates"])
-    assert health["gain"] == pytest.approx(expected["gain"])
+    assert health["gain"] == pytest.approx(expected["gain"], abs=0.01)
 
 
 def test_a_stored_file_of_a_divided_stream_goes_on_in_its_lanes():

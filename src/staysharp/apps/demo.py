@@ -11,8 +11,8 @@ from staysharp.core.factory import adapt
 from staysharp.errors import import_extra
 
 BATCH_SIZE, BATCHES_PER_SHIFT, LAPS = 64, 30, 6
-LEARNING_RATE = 0.15
-"""150 times Tent's default, so that a collapse that takes hours of video shows in seconds."""
+LEARNING_RATE = 0.2
+"""200 times Tent's default, so that a collapse that takes hours of video shows in seconds."""
 
 SHIFTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "dim light": lambda x, noise: 0.25 * x + 0.05 * noise,

@@ -42,7 +42,9 @@ class Corrections:
             for path, layer in layers.items()
             if type(layer).forward in _PLAIN and layer._parameters.get("weight") is not None
         ]
-        self.paths, self.batch_norms = norms or weighted[:-1] or weighted, bool(norms)
+        self.named: dict[str, float] = {} if norms else getattr(model, "correction_points", {})
+        """Points that the model names itself, with their strengths. Those are only aligned, and take no steps."""
+        self.paths, self.batch_norms = norms or list(self.named) or weighted[:-1] or weighted, bool(norms)
         self.own = Weights(model, "first filters and other norms", like)
         pieces = [_at_source(layers[path]) for path in self.paths]
         scale, shift, *stored = (torch.cat([like, *(piece[n] for piece in pieces)]) for n in range(4))

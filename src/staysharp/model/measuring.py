@@ -45,7 +45,9 @@ def strengths(network: Network, *, early: bool = False) -> list[float]:
     """
     corrections = network.corrections
     inner = PARTIAL if corrections.own.sizes and not corrections.batch_norms else 1.0
-    each = [inner if index else 1.0 for index in range(len(corrections.paths))]
+    each = [*corrections.named.values()] or [
+        inner if index else 1.0 for index in range(len(corrections.paths))
+    ]
     half = max(1, len(each) // 2)
     return [0.0 if early and index >= half else strength for index, strength in enumerate(each)]
 

@@ -62,7 +62,7 @@ class Learner(Part):
         if len(inputs) < STEP:
             return replace(domain, unused=0)
         learned = None
-        if learns:
+        if learns and not network.corrections.named:
             learned = torch.zeros_like(network.weights.source) if domain.learned is None else domain.learned
             learned = learned.detach().requires_grad_()
         target = target or self.targets.expected(network)
@@ -76,7 +76,7 @@ class Learner(Part):
             weight = min(1, SETTLED_GAP / (domain.measured + STEP)) * STEP / BLOCK
             domain = self._stepped(step, domain, measured, learned, shares, weight)
         step.updated = True
-        cost = LEARNING_COST if learns else MEASURING_COST
+        cost = MEASURING_COST if learned is None else LEARNING_COST
         return updates.averaged(domain, measured.correction, in_full=learns, cost=cost)
 
     def _stepped(
