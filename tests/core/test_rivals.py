@@ -249,30 +249,25 @@ def test_spa_drops_whole_low_frequencies_and_no_others(height, width):
     assert gain[..., low].mean() == pytest.approx(0.8, abs=0.1)
 
 
-ROUNDING = {"atol": 3e-4, "rtol": 0}
-
-
 def test_spa_takes_one_step_at_each_published_rate():
-    model, [images] = make(Net, timm.layers.LayerNorm2d), batches(1)
+    """In smaller images some views lose no frequency, and rounding decides which of two equals is surer."""
+    model, [images] = make(Net, timm.layers.LayerNorm2d), batches(1, side=20)
     adapter = adapt("spa", model, normalization=(0.5, 0.5))
     step = step_on(adapter, images)
     masked = recipe(adapter).objectives[0].damage.views(step)[0]
     step = step_on(adapter, images)
     drop_low_frequencies(images, 0.2, step.generator)  # the draws that come before the noise
-    noise = torch.randn(3, 8, 8, generator=step.generator)
+    noise = torch.randn(3, 20, 20, generator=step.generator)
     twin, predictor = copy.deepcopy(model), torch.eye(32, requires_grad=True)
     a = torch.full((14, 14), math.sqrt(0.4), requires_grad=True)
-    ratio = functional.interpolate(a.square()[None, None], 8)
+    ratio = functional.interpolate(a.square()[None, None], 20)
     views = masked, ((1 - ratio) * images + ratio * noise).clamp(-1, 1)
     sum(bootstrapping_loss(twin(images), twin.fc(twin.features(v) @ predictor.T)) for v in views).backward()
     adapter(images)
     objective, raised = recipe(adapter).objectives[0], a + a.grad
-    assert (0.01 * twin.bn1.weight.grad).abs().max() > 100 * ROUNDING["atol"]
-    assert_close(adapter.export().bn1.weight, twin.bn1.weight - 0.01 * twin.bn1.weight.grad, **ROUNDING)
-    assert_close(objective.predictor, predictor - 0.05 * predictor.grad, **ROUNDING)
-    assert_close(
-        objective.damage.amplitudes, (raised * (0.4 / raised.square().mean()).sqrt()).clamp(-1, 1), **ROUNDING
-    )
+    assert_close(adapter.export().bn1.weight, twin.bn1.weight - 0.01 * twin.bn1.weight.grad)
+    assert_close(objective.predictor, predictor - 0.05 * predictor.grad)
+    assert_close(objective.damage.amplitudes, (raised * (0.4 / raised.square().mean()).sqrt()).clamp(-1, 1))
 
 
 def test_petta_measures_drift_in_source_variances():
