@@ -83,7 +83,7 @@ class Camera:
                 connection.request("POST", f"/streams/{self.name}/predict", file)
                 response = connection.getresponse()
                 answer = json.load(response)
-            except (ConnectionError, http.client.HTTPException):  # it was idle, or the server is killed
+            except ConnectionError, http.client.HTTPException:  # it was idle, or the server is killed
                 connection.close()
                 continue
             self.latencies.append(time.perf_counter() - began)

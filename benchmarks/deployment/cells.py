@@ -25,7 +25,7 @@ class Cell:
     images: int
     options: dict = field(default_factory=dict)
     batch_size: int = 64
-    twin: "Cell | None" = None
+    twin: Cell | None = None
 
     @property
     def stream_name(self) -> str:

@@ -85,7 +85,9 @@ class Model:
             own = getattr(network, "pretrained_cfg", vars(task.preprocessing))
             preprocessing = replace(task.preprocessing, mean=own["mean"], std=own["std"])
             if self.fit and not path.exists():
-                images, labels = (torch.from_numpy(each).to(DEVICE) for each in arrays(task.pool(data, "source")))
+                images, labels = (
+                    torch.from_numpy(each).to(DEVICE) for each in arrays(task.pool(data, "source"))
+                )
                 self.fit(network, preprocessing.normalize(images.permute(0, 3, 1, 2)).contiguous(), labels)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(path) as scratch:

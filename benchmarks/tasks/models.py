@@ -8,11 +8,11 @@ from pathlib import Path
 import safetensors.torch
 import timm
 import torch
+from deployment.tasks import DEVICE
 from torch import nn
 from torch.nn import functional
 from transformers.modeling_outputs import SemanticSegmenterOutput
 
-from deployment.tasks import DEVICE
 from staysharp import zoo
 from staysharp.atomic import replacing
 from staysharp.model.precision import uses_bfloat16
@@ -85,7 +85,11 @@ def train(classifier, pool, loss, *, epochs, batch, lr):
         for rows in torch.randperm(len(images)).tensor_split(steps):
             optimizer.zero_grad()
             with torch.autocast(DEVICE, torch.bfloat16, enabled=uses_bfloat16("auto", torch.device(DEVICE))):
-                error = loss(network, classifier.preprocessing.normalize(images[rows].to(DEVICE)), truth[rows].to(DEVICE))
+                error = loss(
+                    network,
+                    classifier.preprocessing.normalize(images[rows].to(DEVICE)),
+                    truth[rows].to(DEVICE),
+                )
             error.backward()
             optimizer.step()
             schedule.step()

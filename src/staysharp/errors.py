@@ -4,9 +4,6 @@ import difflib
 import importlib
 from collections.abc import Mapping
 from types import ModuleType
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 class StaysharpError(ValueError):
@@ -33,7 +30,7 @@ class MissingExtraError(StaysharpError, ImportError):
     """An optional dependency is not installed."""
 
 
-def look_up(kind: str, name: str, known: Mapping[str, T]) -> T:
+def look_up[T](kind: str, name: str, known: Mapping[str, T]) -> T:
     """Return `known[name]`, or refuse with the closest valid names."""
     if name in known:
         return known[name]

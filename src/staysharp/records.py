@@ -1,13 +1,11 @@
 """Frozen dataclasses that can be part of an adapter's state. `docs/state-format.md` lists them."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
-T = TypeVar("T", bound=type)
 RECORDS: dict[str, type] = {}
 
 
-def record(name: str) -> Callable[[T], T]:
+def record[T: type](name: str) -> Callable[[T], T]:
     """Let state files hold this class under `name`. They can build no other."""
 
     def register(kind: T) -> T:

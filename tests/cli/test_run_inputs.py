@@ -130,7 +130,7 @@ def test_bad_members_keep_their_rows(run, expected):
         archive.addfile(link)
     assert "Images: 12 Unreadable: 5" in run(LEARNING, "a.tar")
     causes = ["empty file", "not an image", "an archive inside", "not an image", "a link"]
-    assert all(map(str.startswith, filter(None, column("error")), causes))
+    assert all(map(str.startswith, filter(None, column("error")), causes, strict=True))
     assert answers() == expected
 
 

@@ -510,3 +510,11 @@ def test_deyos_rate_follows_the_model_and_the_batch(transformer, size, rate):
     own, by_hand = adapt("deyo", model), adapt("deyo", model, optimizer=partial(SGD, lr=rate))
     torch.testing.assert_close(run(own, stream), run(by_hand, stream), atol=1e-9, rtol=0)
     assert own.last_step.updated
+
+
+def test_annotations_may_name_what_is_not_imported():
+    class Annotated(Net):
+        def forward(self, images: OnlyForCheckers):  # noqa: F821
+            return super().forward(images)
+
+    assert adapt("auto", make(Annotated))(STREAM[0]).isfinite().all()

@@ -172,7 +172,7 @@ def test_threads_predict_with_their_own_corrections_while_another_is_in_pytorch(
     def predicting(_index, x):
         with ThreadPoolExecutor(4) as pool:
             results = pool.map(lambda each: network.run(Inputs(IMAGES), each).logits, corrections * 5)
-            assert all(map(torch.equal, results, expected * 5))
+            assert all(map(torch.equal, results, expected * 5, strict=True))
         visits.append(x)
         return x
 

@@ -43,7 +43,7 @@ def test_each_row_is_answered_as_by_its_own_streams_adapter(method, options, tmp
         for group in (members, [members[0]] * 3)
     )
     torch.testing.assert_close(together, torch.cat(expected), atol=1e-3, rtol=0)
-    assert not any(map(torch.equal, together[1:], unlearned[1:]))
+    assert not any(map(torch.equal, together[1:], unlearned[1:], strict=True))
     assert fleet._learners_network.runtime == "torch"
 
 

@@ -38,7 +38,7 @@ async def test_with_small_pools_every_stream_comes_to_be_adapted(monkeypatch):
     async with serving() as client:
         streams = client.streams.values()
         for seed in range(2000):
-            await asyncio.gather(*map(client.predict, names, pictures(8, seed)))
+            await asyncio.gather(*map(client.predict, names, pictures(8, seed), strict=True))
             most_waiting = max(most_waiting, sum(len(each.waiting) for each in streams))
             if all(map(adapted, streams)):
                 break

@@ -17,6 +17,7 @@ from staysharp.bench.fingerprints import fingerprint
 from staysharp.core.adapter import Adapter
 from staysharp.errors import OptionError, look_up
 from staysharp.methods import METHODS, Method
+from staysharp.parameters import parameters_of
 from staysharp.plugins import is_reference, load_reference
 from staysharp.tasks import Detection, Multilabel
 from staysharp.tasks.findings import THRESHOLD, Findings
@@ -139,7 +140,7 @@ def find_method(name: str) -> Method:
 
 def calibrates(method: str) -> bool:
     """Whether it takes a reference, which it makes from source data if it is given none."""
-    return "reference" in inspect.signature(find_method(method)).parameters
+    return "reference" in parameters_of(find_method(method))
 
 
 def build_adapter(

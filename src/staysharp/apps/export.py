@@ -186,7 +186,7 @@ def _with_graphs(model: Description, network: Network, probe: Inputs, folder: Pa
         return written(
             replace(model, rows={PREDICTING: 1, MEASURING: LEAST_BLOCK}, any_batch=False), 1, LEAST_BLOCK
         )
-    except (OSError, MemoryError):
+    except OSError, MemoryError:
         raise
     except Exception as error:  # the exporter and the runtime raise classes of their own
         cause = " ".join(str(error).split())[:500].rstrip(".")

@@ -1,6 +1,5 @@
 """Methods, resets, optimizers and streams by name, and the options that each takes."""
 
-import inspect
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
@@ -12,6 +11,7 @@ from staysharp.apps.adapters import find_method
 from staysharp.bench.results import IMPLIED_RESET
 from staysharp.errors import look_up
 from staysharp.methods import METHODS
+from staysharp.parameters import parameters_of
 from staysharp.plugins import is_reference, load_reference
 from staysharp.resets import ABR, RESETS, At, Policy
 
@@ -25,7 +25,7 @@ _OPTIMIZERS = {
 
 
 def _keywords(function: Callable[..., Any]) -> frozenset[str]:
-    parameters = inspect.signature(function).parameters.values()
+    parameters = parameters_of(function).values()
     return frozenset(p.name for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD))
 
 
@@ -60,7 +60,7 @@ def own_reset(method: str) -> str:
 def method_options(name: str) -> frozenset[str]:
     """A user's method with `**options` is taken to pass them on to a built-in one."""
     method = find_method(name)
-    passes_on = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(method).parameters.values())
+    passes_on = any(p.kind is p.VAR_KEYWORD for p in parameters_of(method).values())
     return ADAPTER_OPTIONS.union(*map(_keywords, [method, *METHODS.values()] if passes_on else [method]))
 
 

@@ -152,7 +152,7 @@ def _checked(name: str, value: Any) -> Any:
         raise OptionError(f"{name} must be a whole number from {least} up, not {value!r}.")
     try:
         json.dumps(value, allow_nan=False)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise OptionError(
             f"{name} must be a finite number, text, true, false or a list, not {value}."
         ) from None

@@ -85,7 +85,7 @@ class Task:
 
     job: Job
     fingerprints: dict[str, str]
-    guide: "Task | None" = None  # the run whose resets this one replays
+    guide: Task | None = None  # the run whose resets this one replays
 
     @property
     def name(self) -> str:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -18,7 +18,6 @@ from staysharp.plugins import is_reference
 from staysharp.streams import Stream
 from staysharp.zoo import Classifier
 
-T = TypeVar("T")
 TRIAL_IMAGES = LEAST_IMAGES  # of source data, which in full can take a method minutes
 
 
@@ -90,7 +89,7 @@ class _Planner:
         fingerprints["weights"] = self._reuse("weights", model_key, classifier.fingerprint)
         return Task(job, fingerprints, self.task(_guide(job)) if job.reset == "replay" else None)
 
-    def _reuse(self, kind: str, key: str, make: Callable[[], T]) -> T:
+    def _reuse[T](self, kind: str, key: str, make: Callable[[], T]) -> T:
         """Keeps only the latest of each kind, as models and streams are large."""
         if kind not in self._latest or self._latest[kind][0] != key:
             self._latest[kind] = key, make()

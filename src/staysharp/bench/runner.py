@@ -108,7 +108,7 @@ def _run(task: Task, directory: Path, checkpoint_seconds: float, watch: Watcher 
 
 def _batches(
     stream: Stream, start: int, classifier: Classifier, device: str
-) -> Generator[tuple[Batch, Tensor], None, None]:
+) -> Generator[tuple[Batch, Tensor]]:
     """Batches with their normalized images.
 
     They are made ahead only on a CPU. An accelerator queues the work of all threads as one, so there the next

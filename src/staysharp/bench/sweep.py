@@ -35,7 +35,7 @@ class Entry:
 
     name: str
     options: dict[str, Any] = field(default_factory=dict)
-    resets: "list[Entry] | None" = None  # a method's own axis of resets
+    resets: list[Entry] | None = None  # a method's own axis of resets
     paired: bool = False  # written as method+reset, so that no other axis of resets applies
 
 

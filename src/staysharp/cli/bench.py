@@ -120,7 +120,7 @@ def _split(value: Any) -> Any:
     return [options.parse_settings([f"x={part}"])["x"] for part in value.split(",") if part.strip()]
 
 
-def _run(sweep: "Sweep", dry_run: bool) -> None:
+def _run(sweep: Sweep, dry_run: bool) -> None:
     if sweep.output is None and not dry_run:
         raise OptionError("Give --output DIR, or set output in the sweep file.")
 
@@ -142,7 +142,7 @@ def _run(sweep: "Sweep", dry_run: bool) -> None:
         _run_tasks(sweep, tasks, Path(sweep.output))
 
 
-def _run_tasks(sweep: "Sweep", tasks: "list[Task]", directory: Path) -> None:
+def _run_tasks(sweep: Sweep, tasks: list[Task], directory: Path) -> None:
     from rich.console import Console
     from rich.progress import Progress
 
@@ -178,7 +178,7 @@ def _run_tasks(sweep: "Sweep", tasks: "list[Task]", directory: Path) -> None:
     typer.echo(f"Wrote {directory / 'summary.csv'}. For plots, run: staysharp report {directory}", err=True)
 
 
-def _scores(run: "Run", *, reused: bool) -> str:
+def _scores(run: Run, *, reused: bool) -> str:
     speed = "reused" if reused else f"{run.images_per_s:,.1f} images/s"
     has_classes = "accuracy" in run.score.figures
     figures = ", ".join(f"{name} {value:.2f}%" for name, value in run.score.figures.items())

@@ -125,7 +125,7 @@ def parse_roi(text: str | None) -> list[int] | None:
     return roi
 
 
-def pick_device(name: str, runtime: str = "torch") -> "torch.device":
+def pick_device(name: str, runtime: str = "torch") -> torch.device:
     """The device called `name`, if this machine has it and the runtime can use it."""
     import torch
 

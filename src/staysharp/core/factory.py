@@ -1,7 +1,6 @@
 """`adapt` and `calibrate`: from a model and options to an adapter, or to a reference for one."""
 
 import copy
-import inspect
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -20,6 +19,7 @@ from staysharp.model.watch import Watch
 from staysharp.monitor.calibration import calibrated
 from staysharp.monitor.monitor import Monitor
 from staysharp.monitor.reference import Reference, as_reference
+from staysharp.parameters import parameters_of
 from staysharp.parts.base import require_number
 from staysharp.parts.screen import Normalization, Screen
 from staysharp.parts.updates import MakeOptimizer
@@ -128,7 +128,7 @@ def calibrate(
 def _recipe(name: str, make: Method, options: dict[str, Any], reference: Reference | None) -> Recipe:
     if not callable(make):
         raise OptionError(f"method must be a name or a function that returns a Recipe, not {make!r}.")
-    parameters = inspect.signature(make).parameters
+    parameters = parameters_of(make)
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for option, value in options.items():
             default = look_up(f"option of {name!r}", option, parameters)
@@ -159,6 +159,6 @@ def _normalization(given: tuple[Any, Any] | None, model: nn.Module) -> Normaliza
         )
         if min(deviation) > 0 and mean:
             return mean, deviation
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         pass
     raise OptionError(f"normalization must be (mean, deviation) with a positive deviation, not {given!r}.")

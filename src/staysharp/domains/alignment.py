@@ -11,7 +11,7 @@ class Statistics(NamedTuple):
     mean: Values
     variance: Values
 
-    def part(self, channels: slice) -> "Statistics":
+    def part(self, channels: slice) -> Statistics:
         return Statistics(self.mean[channels], self.variance[channels])
 
 

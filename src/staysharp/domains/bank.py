@@ -78,16 +78,16 @@ class Domain:
     def adapted(self) -> bool:
         return self.choice != "frozen" or self.refit is not None
 
-    def given(self, images: Any, count: int) -> "Domain":
+    def given(self, images: Any, count: int) -> Domain:
         """With `count` more samples."""
         unused = min(self.unused + count, max(BLOCK, min(count, MOST_SAMPLED)))
         return replace(self, sample=(*self.sample, images), age=self.age + count, unused=unused)
 
-    def predicted(self, probabilities: Array) -> "Domain":
+    def predicted(self, probabilities: Array) -> Domain:
         recent = probabilities if self.recent is None else np.vstack([self.recent, probabilities])
         return replace(self, recent=recent[-min(self.age, BLOCK) :].copy())
 
-    def restored(self, share: float, start: Values | None = None) -> "Domain":
+    def restored(self, share: float, start: Values | None = None) -> Domain:
         """A new domain that is `share` of the way from this one to the source, or to what `start` has learned."""
         learned = self.learned if self.learned is None else (1 - share) * self.learned
         if start is not None:
@@ -111,7 +111,7 @@ class Domain:
             return source
         return self.correction + self.stale * (source - self.correction) if self.stale else self.correction
 
-    def blended(self, correction: Values, images: int, share: float) -> "Domain":
+    def blended(self, correction: Values, images: int, share: float) -> Domain:
         """With a correction that was measured on these images, which replaces at least the stale share."""
         share = max(share, self.stale)
         blend = correction if share == 1 else self.correction + share * (correction - self.correction)
@@ -125,7 +125,7 @@ class Domain:
             return False
         return label_shift(self.recent, self.shares)[0] > LABEL_SHIFT + max(0, self.residue)
 
-    def left(self) -> "Domain":
+    def left(self) -> Domain:
         """Without what holds only while it plays."""
         return replace(self, optimizer=None, age=0, work=0, review_at=0, sample=(), unused=0, recent=None)
 
@@ -146,7 +146,7 @@ class Bank:
     undivided: Values | None = None
     """The correction from before the division."""
 
-    def see(self, values: Array, capacity: int, lanes: int) -> tuple["Bank", Jump | None]:
+    def see(self, values: Array, capacity: int, lanes: int) -> tuple[Bank, Jump | None]:
         """Take the signatures of new samples. It may remember `capacity` domains, and play `lanes` at once."""
         detector, jump = self.detector.see(values)
         window = np.vstack([self.window, values])[-WINDOW:]
@@ -174,7 +174,7 @@ class Bank:
         earlier = likelihoods.argmax(0)
         return np.where(earlier, len(self.playing) + earlier - 1, routes).tolist()
 
-    def _divided(self, capacity: int, lanes: int) -> "Bank":
+    def _divided(self, capacity: int, lanes: int) -> Bank:
         bank = replace(self, look_at=self.age + min(self.age, LONGEST_REVIEW_GAP))
         values = self.window[len(self.window) % BLOCK :]
         shifted = any(domain.gap > LEAST_GAP for domain in self.playing)
@@ -190,7 +190,7 @@ class Bank:
             undivided=undivided,
         )
 
-    def _entering(self, spreads: list[tuple[Array, int]], capacity: int, *, parts: bool = False) -> "Bank":
+    def _entering(self, spreads: list[tuple[Array, int]], capacity: int, *, parts: bool = False) -> Bank:
         """Play domains with these spreads and image counts: known ones where they match, or else new ones.
 
         What holds for a mixture need not for its `parts`, however near they lie, so those start afresh.

@@ -49,7 +49,7 @@ class Detector:
     previous: Array | None = None
     history: tuple[float, ...] = ()
 
-    def see(self, values: Array, k: float = 3.0) -> tuple["Detector", Jump | None]:
+    def see(self, values: Array, k: float = 3.0) -> tuple[Detector, Jump | None]:
         """Take more signatures. There is a jump to report at each shift, and after each block without one."""
         pending = np.vstack([self.pending, values])
         if len(pending) < LEAST_BLOCK:
@@ -75,6 +75,6 @@ class Detector:
         domain = self.domain + (block - self.domain) * len(pending) / images
         return self._followed(domain, images, block, len(pending)), jump
 
-    def _followed(self, domain: Array, images: float, block: Array, count: int) -> "Detector":
+    def _followed(self, domain: Array, images: float, block: Array, count: int) -> Detector:
         step = 0 if self.previous is None else distance(block, self.previous) / 2 * min(1, count / BLOCK)
         return Detector(domain, images, previous=block, history=(*self.history, step)[-HISTORY:])

@@ -25,7 +25,7 @@ class Glance:
     known: Array | None = None
 
     @classmethod
-    def of(cls, pixels: Array) -> "Glance":
+    def of(cls, pixels: Array) -> Glance:
         with np.errstate(all="ignore"):  # a frame may hold anything
             return cls(extremes(pixels), thumbnails(pixels), pixels)
 
@@ -38,7 +38,7 @@ class Glance:
     def __len__(self) -> int:
         return len(self.extremes)
 
-    def __getitem__(self, rows: Sequence[int]) -> "Glance":
+    def __getitem__(self, rows: Sequence[int]) -> Glance:
         """Those of these ascending rows."""
         if len(rows) == len(self):
             return self

@@ -98,7 +98,7 @@ class Evidence:
     count: float = 0
     moments: Array = field(default_factory=lambda: np.zeros((2, 7)))
 
-    def plus(self, frozen: Array, early: Array, full: Array, shares: Array) -> "Evidence":
+    def plus(self, frozen: Array, early: Array, full: Array, shares: Array) -> Evidence:
         """With a block's logits under each candidate, for the expected class mix `shares`."""
         before, half, after = (
             nuclear(softmax(logits / TEMPERATURE), shares) for logits in (frozen, early, full)
@@ -110,7 +110,7 @@ class Evidence:
         count = min(self.count, MEMORY - BLOCK) + len(full)
         return Evidence(count, self.moments + (moments - self.moments) * len(full) / count)
 
-    def kept(self, share: float) -> "Evidence":
+    def kept(self, share: float) -> Evidence:
         return Evidence(share * min(self.count, BLOCK / 2), self.moments)
 
     def verdict(self, gap: float, *, known_mix: bool = False) -> Verdict:

@@ -19,7 +19,7 @@ class Packed:
     step: Values
 
     @classmethod
-    def of(cls, images: Values, xp: ModuleType = np) -> "Packed":
+    def of(cls, images: Values, xp: ModuleType = np) -> Packed:
         low = xp.amin(images, (2, 3))[:, :, None, None]
         step = (xp.amax(images, (2, 3))[:, :, None, None] - low) / 255 + 1e-12
         codes = images - (low - step / 2)

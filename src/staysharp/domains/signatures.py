@@ -79,7 +79,7 @@ class Scenes:
     last: Array | None = None
     usual: float = 0.0
 
-    def thin(self, thumbnails: Array) -> tuple["Scenes", list[int]]:
+    def thin(self, thumbnails: Array) -> tuple[Scenes, list[int]]:
         """The rows that are samples, given images × channels × cells."""
         units = (thumbnails - thumbnails.mean(2, keepdims=True)).reshape(len(thumbnails), -1)
         units /= np.linalg.norm(units, axis=1, keepdims=True) + 1e-12

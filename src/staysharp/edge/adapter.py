@@ -23,7 +23,7 @@ from staysharp.parts.screen import Screen
 from staysharp.runtimes import Floats
 
 
-def load(folder: str | os.PathLike[str], *, threads: int = 0, seed: int = 0) -> "Adapter":
+def load(folder: str | os.PathLike[str], *, threads: int = 0, seed: int = 0) -> Adapter:
     """An adapter for the model in an exported folder. With 0 `threads` it takes one for each core.
 
     Raises:

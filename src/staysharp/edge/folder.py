@@ -53,7 +53,7 @@ class Description:
         (folder / DESCRIPTION).write_text(json.dumps(facts | header, indent=1), "utf-8")
 
     @classmethod
-    def load(cls, folder: Path) -> "Description":
+    def load(cls, folder: Path) -> Description:
         """Raises `StateError` for a folder that is no export, is damaged, or has a newer format."""
         facts, files = read(folder)
         for name in (ARRAYS, PREDICTING, MEASURING, WEIGHTS):
@@ -81,7 +81,7 @@ def read(folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
         facts = json.loads((folder / DESCRIPTION).read_bytes())
         ours, newer = facts.pop("format") == FORMAT, facts.pop("version") > VERSION
         files = {} if newer else dict(facts.pop("files"))
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
+    except FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError:
         ours = False
     if not ours:
         raise StateError(

@@ -63,7 +63,7 @@ class Learner:
         correction = correction if target else self._graphs.early(correction)
         return updates.averaged(domain, correction, in_full=target is not None, cost=MEASURING_COST)
 
-    def _trial(self, images: Floats) -> "_Trial":
+    def _trial(self, images: Floats) -> _Trial:
         undecided = abs(self._votes) < views.ENOUGH_VOTES
         measured = {
             crops: self._graphs.measure(self._cropped(images) if crops else images, self._target)

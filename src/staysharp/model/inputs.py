@@ -33,18 +33,18 @@ class Inputs:
     def __len__(self) -> int:
         return len(self.images)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Inputs":
+    def __getitem__(self, rows: Tensor | slice) -> Inputs:
         def cut(place: str, column: Column) -> Column:
             return _rows_of(column, rows) if place in self.per_image else column
 
         return replace(self.mapped(cut), images=_rows_of(self.images, rows))
 
-    def showing(self, images: Tensor) -> "Inputs":
+    def showing(self, images: Tensor) -> Inputs:
         """Other views of these images, with their arguments. Those are repeated or cut to fit another count."""
         same = self if len(images) == len(self) else self[torch.arange(len(images)) % len(self)]
         return replace(same, images=images)
 
-    def to(self, device: torch.device | str, *, copy: bool = False) -> "Inputs":
+    def to(self, device: torch.device | str, *, copy: bool = False) -> Inputs:
         images, args, kwargs = map_tensors(
             lambda tensor: tensor.detach().to(device, copy=copy), (self.images, self.args, dict(self.kwargs))
         )
@@ -56,7 +56,7 @@ class Inputs:
         self.mapped(found.setdefault)
         return found
 
-    def mapped(self, function: Callable[[str, Any], Any]) -> "Inputs":
+    def mapped(self, function: Callable[[str, Any], Any]) -> Inputs:
         """With `function(place, column)` for each column among the arguments."""
 
         def within(name: object, value: Any) -> Any:
@@ -134,7 +134,7 @@ def _kept_whole(inputs: Inputs, places: list[str], logits: Callable[[Inputs], Te
         trial = replace(inputs, per_image=inputs.per_image - shared)
         try:
             answers = [logits(trial[rows]) for rows in parts]
-        except (RuntimeError, ValueError, IndexError, AssertionError):
+        except RuntimeError, ValueError, IndexError, AssertionError:
             continue
         if alike(expected, answers):
             return shared

@@ -1,7 +1,6 @@
 """The one door to the user's model: run it with chosen weights and statistics."""
 
 import hashlib
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -26,6 +25,7 @@ from staysharp.model.precision import is_quantized, uses_bfloat16
 from staysharp.model.probe import Anatomy, alike, examine, features_at, noise_like
 from staysharp.model.sharing import shared
 from staysharp.model.weights import Weights
+from staysharp.parameters import parameters_of
 from staysharp.runtimes import RUNTIMES
 from staysharp.runtimes.compiled import Predictor, Subject
 from staysharp.tasks import TASKS, Task, declared
@@ -69,7 +69,7 @@ class Network:
         look_up("runtime", runtime, RUNTIMES)
         self.declared_task = declared(model, task)
         self.model, self._trains, self._precision, self.runtime = model, trains, precision, runtime
-        self.parameters = dict(inspect.signature(model.forward).parameters)
+        self.parameters = parameters_of(model.forward)
         """Those of the model's `forward`."""
         self.input_name, self._pairing = next(iter(self.parameters), ""), Pairing()
         first = next((t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point()), None)
@@ -274,13 +274,13 @@ class Network:
                     stored.copy_(piece.view_as(stored))
         return model
 
-    def converted(self, convert: Callable[[Tensor], Tensor]) -> "Network":
+    def converted(self, convert: Callable[[Tensor], Tensor]) -> Network:
         """A network for the model on another device or in another dtype."""
         return Network(
             clone(self.model)._apply(convert), self._trains, self._precision, self.runtime, self.declared_task
         )
 
-    def training(self, trains: str, runtime: str | None = None) -> "Network":
+    def training(self, trains: str, runtime: str | None = None) -> Network:
         """A network for the same model that trains another set of weights, or predicts in another runtime."""
         return Network(self.model, trains, self._precision, runtime or self.runtime, self.declared_task)
 
@@ -354,7 +354,7 @@ class Network:
         def same_output(run: Callable[[], Any] = output) -> bool:
             try:
                 return alike(tensors_in(whole), tensors_in(run()))
-            except (RuntimeError, ValueError, TypeError):  # such as a `view` that needs the default layout
+            except RuntimeError, ValueError, TypeError:  # such as a `view` that needs the default layout
                 return False
 
         def one_by_one() -> Any:

@@ -22,7 +22,7 @@ class Moments(NamedTuple):
     mean: Tensor
     variance: Tensor
 
-    def pooled(self, other: "Moments", share: float | Tensor) -> "Moments":
+    def pooled(self, other: Moments, share: float | Tensor) -> Moments:
         """The moments of a mixture that takes `share` of its images from `other`."""
         spread = share * (1 - share) * (other.mean - self.mean).square()
         return Moments(self.mean.lerp(other.mean, share), self.variance.lerp(other.variance, share) + spread)

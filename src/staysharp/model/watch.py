@@ -59,9 +59,10 @@ class Watch:
             pass
 
     def _changed(self) -> bool:
+        # Every call pays for these loops, so they run in C.
         if not all(
-            map(is_, map(dict.get, self._dicts, self._names), self._parameters)
-        ):  # every call pays for this
+            map(is_, map(dict.get, self._dicts, self._names, strict=True), self._parameters, strict=True)
+        ):
             return True
         versions = list(map(attrgetter("_version"), self._tensors))
         if versions != self._versions and not torch.equal(self._summed(), self._sums):
@@ -74,7 +75,7 @@ class Watch:
         rows = (torch.atleast_2d(tensor.float()).flatten(1).view(torch.int32) for tensor in self._tensors)
         return torch.cat([bits.sum(1) for bits in rows])
 
-    def __reduce__(self) -> tuple[type["Watch"], tuple[()]]:
+    def __reduce__(self) -> tuple[type[Watch], tuple[()]]:
         return Watch, ()  # a copy of an adapter has weights of its own
 
 

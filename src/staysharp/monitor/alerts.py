@@ -56,7 +56,7 @@ class Camera:
     last: float | None = None
     identical: int = 0
 
-    def see(self, thumbnails: Array) -> "Camera":
+    def see(self, thumbnails: Array) -> Camera:
         """A frame's contrast is the deviation of its rows' means plus that of its columns', which averages out noise.
 
         It is faint at up to `FAINT` of the usual, or if it is not finite.
@@ -89,7 +89,7 @@ class Baseline:
     limit: float
 
     @classmethod
-    def of(cls, signatures: Array, classes: Array) -> "Baseline":
+    def of(cls, signatures: Array, classes: Array) -> Baseline:
         """The limit is twice the distance of the farthest class, less what sampling adds to that."""
         whole, groups = spread(signatures), (signatures[classes == each] for each in np.unique(classes))
         apart = [distance(spread(own), whole) - SIZE / len(own) for own in groups if len(own) >= 8]
@@ -111,7 +111,7 @@ class Rates:
     latest: Array = field(default_factory=lambda: np.empty(0, np.int32))
     earlier: Array | None = None
 
-    def see(self, answers: Array, classes: int) -> "Rates":
+    def see(self, answers: Array, classes: int) -> Rates:
         latest = np.concatenate([self.latest, answers.astype(np.int32)])
         if len(latest) < HISTORY + BLOCK:
             return Rates(latest, self.earlier)

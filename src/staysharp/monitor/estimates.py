@@ -73,7 +73,7 @@ def accuracy(
     if offset is not None:
         fitted = float(np.clip(offset, *OFFSETS))
         error = ACCURACY_ERROR + abs(offset - fitted) / 2
-        log_prior = _student((values - logit(confidences.mean()) - fitted) / error)
+        log_prior = _student((values - logit(confidences.mean(keepdims=True)) - fitted) / error)
     log_prior += np.log(np.gradient(levels if offset is None else values))
     odds = (logit(labelled) + deltas) * np.where(right, 1, -1)
     value, low, high = _quantiles(levels, log_prior - np.logaddexp(0, -odds).sum(1))
@@ -100,7 +100,7 @@ def gain(
     )
     if count:
         seen = differences.mean() if expected is None else expected + residuals.mean()
-        variance = (count * differences.var() + 2) / (count + 2) / count
+        variance = (count * float(differences.var()) + 2) / (count + 2) / count
         log_density = log_density - (grid - seen) ** 2 / (2 * variance)
     value, low, high = _quantiles(grid, log_density)
     smoothed = (changed * pairs + 1) / (pairs + 2)

@@ -26,7 +26,7 @@ class Contest:
     rounds: int = 0
     log_wealth: tuple[float, ...] = (-1e9,) * len(BETS)
 
-    def after(self, adapted_right: int, frozen_right: int) -> "Contest":
+    def after(self, adapted_right: int, frozen_right: int) -> Contest:
         """With a round of labels, on which only the adapted model was right so often, and only the frozen one."""
         if not adapted_right + frozen_right:
             return self

@@ -58,7 +58,7 @@ class Logbook:
 
     def answered(
         self, logits: Array, features: Array, adapted: Array, samples: Array, reference: Reference | None
-    ) -> "Logbook":
+    ) -> Logbook:
         """With fresh images, of which these are `adapted`, and these `samples`."""
         rows = np.zeros((len(logits), 7), np.float32)
         answers = rows[:, ANSWER] = logits.argmax(1)
@@ -71,7 +71,7 @@ class Logbook:
         rates = self.rates.see(answers[samples], classes)
         return replace(self, classes=classes, seen=self.seen + len(rows), images=images, rates=rates)
 
-    def glanced(self, signatures: Array, logits: Array) -> "Logbook":
+    def glanced(self, signatures: Array, logits: Array) -> Logbook:
         rows = np.column_stack([signatures, logits.argmax(1), judge.margin(logits)]).astype(np.float32)
         rows = np.concatenate([self.signatures, rows])
         if self.baseline is not None:
@@ -84,14 +84,12 @@ class Logbook:
         baseline, margin = Baseline.of(first[:, :SIZE], first[:, SIZE]), float(first[:, -1].mean())
         return replace(self, signatures=rows[-BLOCK:], baseline=baseline, margin=margin)
 
-    def compared(self, adapted: Array, frozen: Array, reference: Reference | None) -> "Logbook":
+    def compared(self, adapted: Array, frozen: Array, reference: Reference | None) -> Logbook:
         """With both models' logits for some adapted samples."""
         pairs = np.concatenate([self.pairs, self._comparison(adapted, frozen, reference)])
         return replace(self, pairs=pairs[-MOST_PAIRS:])
 
-    def labelled(
-        self, adapted: Array, frozen: Array, labels: Array, reference: Reference | None
-    ) -> "Logbook":
+    def labelled(self, adapted: Array, frozen: Array, labels: Array, reference: Reference | None) -> Logbook:
         rows = self._comparison(adapted, frozen, reference)
         rows[:, LABEL] = labels
         return replace(self, labels=np.concatenate([self.labels, rows])[-WINDOW:])
@@ -190,7 +188,7 @@ class Logbook:
         differences = (settled[:, [ANSWER, FROZEN_ANSWER]] == settled[:, [LABEL]]) @ np.array([1.0, -1.0])
         residuals = differences - settled[:, EXPECTED_GAIN]
         return changed, estimates.gain(
-            changed, 1 / (weights @ weights), expected, differences, residuals, self.doubt
+            changed, 1 / float(weights @ weights), expected, differences, residuals, self.doubt
         )
 
     def _alerts(

@@ -80,7 +80,7 @@ class Reference:
     def __repr__(self) -> str:
         return f"Reference(images={self.images}, classes={len(self.counts)}, labelled={self.labelled})"
 
-    def __deepcopy__(self, _memo: dict[int, Any]) -> "Reference":
+    def __deepcopy__(self, _memo: dict[int, Any]) -> Reference:
         return self  # it never changes, so all adapters share it
 
     def describe(self) -> dict[str, Any]:
@@ -103,7 +103,7 @@ class Reference:
             scratch.write_bytes(safetensors.numpy.save(arrays, header))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Reference":
+    def load(cls, path: str | os.PathLike[str]) -> Reference:
         """Raises `StateError` for a file that is missing, damaged, no reference, or of a newer format."""
         import safetensors
 

@@ -1,7 +1,5 @@
 """What all parts share: settings, declared state, and the hooks that a step calls."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Iterator, Mapping

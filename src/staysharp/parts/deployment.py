@@ -24,7 +24,7 @@ class Lane:
     refit: Refit | None = None
     adapted: bool = False
 
-    def same(self, other: "Lane") -> bool:
+    def same(self, other: Lane) -> bool:
         return self.weights is other.weights and self.refit is other.refit
 
 

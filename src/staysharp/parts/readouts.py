@@ -24,7 +24,7 @@ class Prediction(NamedTuple):
     """Confidences that rank the classes as the scores do."""
 
     @classmethod
-    def of(cls, result: Pass) -> "Prediction":
+    def of(cls, result: Pass) -> Prediction:
         return cls(result, result.logits, result.probabilities)
 
 

@@ -28,7 +28,7 @@ class Screening(NamedTuple):
     samples: list[bool]
     """Of another scene than the last sample, so that samples are about independent."""
 
-    def without(self, kept: list[bool]) -> "Screening":
+    def without(self, kept: list[bool]) -> Screening:
         """With only the `kept` rows fresh."""
         fresh, samples = ([a and b for a, b in zip(each, kept, strict=True)] for each in self[1:])
         return Screening(self.sound, fresh, samples)

@@ -1,12 +1,10 @@
 """One batch on its way through the parts."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -22,8 +20,6 @@ from staysharp.sizes import is_imagenet_size
 
 if TYPE_CHECKING:
     from staysharp.parts.statistics import Statistics
-
-T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -141,7 +137,7 @@ class Step:
         key = f"{type(part).__name__}.{name}"
         return self.trained.setdefault(key, (part, value.detach().requires_grad_()))[1]
 
-    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+    def once[T](self, key: Hashable, compute: Callable[[], T]) -> T:
         """Share a result between parts for the length of this step."""
         if key not in self._done:
             self._done[key] = compute()

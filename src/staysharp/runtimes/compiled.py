@@ -85,7 +85,7 @@ class Predictor:
             self._calls[key] = self._prepared(subject(), inputs)
         return self._calls[key]
 
-    def _prepared(self, subject: Subject, inputs: Inputs) -> "_Call":
+    def _prepared(self, subject: Subject, inputs: Inputs) -> _Call:
         probe = replace(inputs, images=noise_like(inputs.images, 2))
         try:
             if not subject.separable:
@@ -99,7 +99,7 @@ class Predictor:
             call = _Call(subject, map_tensors(lambda _: torch.empty(0), template), home)
             with _COMPILING:
                 call.graph = home.made("graph", lambda: self._compiled(call, program, layout, by_row, probe))
-        except (torch.OutOfMemoryError, MemoryError):
+        except torch.OutOfMemoryError, MemoryError:
             raise
         except Exception as error:  # exporters and runtimes raise classes of their own
             if isinstance(error, StaysharpError) and not isinstance(error, ModelError):
@@ -110,9 +110,7 @@ class Predictor:
             ) from error
         return call
 
-    def _compiled(
-        self, call: "_Call", program: Program, layout: Layout, by_row: bool, probe: Inputs
-    ) -> Graph:
+    def _compiled(self, call: _Call, program: Program, layout: Layout, by_row: bool, probe: Inputs) -> Graph:
         """A graph that gives PyTorch's answers, at both of its batch sizes and with other corrections."""
         rows = min(MOST_ROWS, max(1, PIECE // probe.images[0].numel()))
         trial = replace(probe, images=noise_like(probe.images, rows + 1))

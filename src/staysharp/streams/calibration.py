@@ -138,7 +138,7 @@ def _read(file: Path) -> float | None:
     try:
         stored = json.loads(file.read_bytes())
         is_newer, value = stored["version"] > VERSION, float(stored["value"])
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         return None
     if is_newer:
         raise StateError(f"{file} was written by a newer staysharp. Upgrade, or delete it.")

@@ -85,9 +85,9 @@ def is_image(path: Path) -> bool:
     try:
         with open_regular(path) as file:
             _identify(file)
-    except (Image.DecompressionBombError, MissingExtraError):
+    except Image.DecompressionBombError, MissingExtraError:
         return True
-    except (OSError, ValueError, SyntaxError):
+    except OSError, ValueError, SyntaxError:
         return False
     return True
 

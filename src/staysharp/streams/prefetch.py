@@ -3,13 +3,12 @@
 from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 _END: Any = object()
 
 
-def prefetch(iterable: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
+def prefetch[T](iterable: Iterable[T], depth: int = 2) -> Generator[T]:
     """Yield the same items, while one background thread makes up to `depth` of the next.
 
     An error arrives where its item would have. Closing the result stops the thread and closes the source.

@@ -4,13 +4,11 @@ import io
 import time
 from collections.abc import Callable
 from http.client import HTTPException, HTTPResponse
-from typing import Any, TypeVar
+from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from staysharp.errors import InputError
-
-T = TypeVar("T")
 
 RETRY_WAITS = (0, 0.5, 1, 2, 4, 8, 15, 30)  # seconds before each new attempt; any progress starts them again
 TIMEOUT = 30
@@ -74,7 +72,7 @@ class RemoteFile(io.RawIOBase):
                 while unwanted:
                     unwanted -= len(_some(self._response, min(unwanted, 2**20)))
             return _some(self._response, count)
-        except (OSError, HTTPException):
+        except OSError, HTTPException:
             self._disconnect()
             raise
 
@@ -90,7 +88,7 @@ def _some(response: HTTPResponse, count: int) -> bytes:
     raise ConnectionError("the connection closed early")
 
 
-def _retry(url: str, attempt: Callable[[], T], waits: tuple[float, ...]) -> T:
+def _retry[T](url: str, attempt: Callable[[], T], waits: tuple[float, ...]) -> T:
     remaining = list(waits)
     while True:
         try:

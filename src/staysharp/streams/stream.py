@@ -48,7 +48,7 @@ class Chunk(NamedTuple):
     labels: Tensor
     domains: list[str]
 
-    def part(self, start: int, stop: int | None = None) -> "Chunk":
+    def part(self, start: int, stop: int | None = None) -> Chunk:
         return Chunk(self.images[start:stop], self.labels[start:stop], self.domains[start:stop])
 
 

@@ -83,4 +83,4 @@ def boxes(output: Any, size: Sequence[int], classes: int | None = None) -> list[
     logits, (centres, sides) = logits_of(output).float(), output["pred_boxes"].float().split(2, 2)
     scores, labels = (logits.sigmoid() if logits.shape[2] == classes else logits.softmax(2)[..., :-1]).max(2)
     corners = torch.cat([centres - sides / 2, centres + sides / 2], 2).clamp(0, 1)
-    return [*map(Boxes, corners, labels, scores)]
+    return [*map(Boxes, corners, labels, scores, strict=True)]

@@ -41,7 +41,7 @@ class View(NamedTuple):
     height: int
 
     @classmethod
-    def of(cls, size: tuple[int, int], region: Sequence[int] | None = None) -> "View":
+    def of(cls, size: tuple[int, int], region: Sequence[int] | None = None) -> View:
         return cls(size, *(region or (0, 0, *size)))
 
 

@@ -42,7 +42,7 @@ class Sample:
             scratch.write_text(json.dumps({"version": VERSION} | asdict(self)), encoding="utf-8")
 
     @classmethod
-    def load(cls, run: PastRun, key: str) -> "Sample":
+    def load(cls, run: PastRun, key: str) -> Sample:
         if not (path := _path(run, key)).is_file():
             raise InputError(f"These rows were not picked from {run.path}, or {path} has been removed.")
         try:

@@ -59,7 +59,7 @@ class Frame:
     """Whether its answer must not wait for further input."""
     view: View | None = None
 
-    def loaded(self, preprocessing: Preprocessing, region: Region | None = None) -> "Frame":
+    def loaded(self, preprocessing: Preprocessing, region: Region | None = None) -> Frame:
         if self.load is None:
             return self
         try:
@@ -83,7 +83,7 @@ class Cursor:
     rows: int = 0
     checksum: int = 0
 
-    def advance(self, stamps: Iterable[str]) -> "Cursor":
+    def advance(self, stamps: Iterable[str]) -> Cursor:
         for each in stamps:
             self.rows, self.checksum = self.rows + 1, zlib.crc32(ascii(each).encode(), self.checksum)
         return self
@@ -138,7 +138,7 @@ def stamp(path: Path, name: str) -> str:
     """Changes when the file does, without reading it."""
     try:
         status = path.stat()
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return name
     return f"{name} {status.st_size} {status.st_mtime_ns}"
 

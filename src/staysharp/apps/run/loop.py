@@ -92,6 +92,6 @@ def likeliest(adapter: Adapter, images: Tensor, count: int) -> list[list[Guess]]
     assert probabilities is not None  # set by every call
     confidences, classes = probabilities.topk(count)
     return [
-        list(map(Guess, indices, values)) if math.isfinite(values[0]) else []
+        list(map(Guess, indices, values, strict=True)) if math.isfinite(values[0]) else []
         for indices, values in zip(classes.tolist(), confidences.tolist(), strict=True)
     ]

@@ -62,7 +62,7 @@ class Progress:
     gathered: Gathered | None = None
 
     @classmethod
-    def read(cls, metadata: Mapping[str, str], origin: Path) -> "Progress | None":
+    def read(cls, metadata: Mapping[str, str], origin: Path) -> Progress | None:
         if KEY not in metadata:  # the library saved it
             return None
         values = json.loads(metadata[KEY])

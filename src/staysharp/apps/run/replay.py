@@ -38,5 +38,5 @@ class Replay:
             return False
         try:
             return Path(row.frame.name).stat().st_mtime_ns <= self._stopped
-        except (OSError, ValueError):
+        except OSError, ValueError:
             return True

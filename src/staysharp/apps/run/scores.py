@@ -24,7 +24,7 @@ class Scores:
     worst: WorstStretch = field(default_factory=WorstStretch)
 
     @classmethod
-    def restore(cls, values: Mapping[str, Any]) -> "Scores":
+    def restore(cls, values: Mapping[str, Any]) -> Scores:
         return cls(Confusion(values["own"]), Confusion(values["frozen"]), WorstStretch(**values["worst"]))
 
     def add(self, rows: Sequence[Row], *, all_compared: bool) -> None:

@@ -47,7 +47,7 @@ def as_json(answer: Answer, class_names: Sequence[str] | None, top_k: int) -> di
     """The fields of a row of `staysharp run`, as far as they apply."""
     probabilities = answer.confidences[0]
     confidences, classes = probabilities.topk(min(top_k, len(probabilities)))
-    guesses = list(map(Guess, classes.tolist(), confidences.tolist()))
+    guesses = list(map(Guess, classes.tolist(), confidences.tolist(), strict=True))
     if not math.isfinite(guesses[0].confidence):
         raise RefusalError(422, NOT_FINITE)
     row = json.loads(JsonLines(class_names, (), top_k).record(Row(Frame(""), guesses)))

@@ -138,7 +138,7 @@ async def _body(request: Request, limit: int) -> bytes:
                 body += piece
                 if len(body) > limit:
                     raise too_large
-    except (TimeoutError, ClientDisconnect):
+    except TimeoutError, ClientDisconnect:
         raise RefusalError(408, f"The body did not arrive within {UPLOAD_SECONDS:g} seconds.") from None
     return bytes(body)
 

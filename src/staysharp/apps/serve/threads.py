@@ -7,11 +7,9 @@ import platform
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-
-T = TypeVar("T")
 
 
 class Threads(ThreadPoolExecutor):
@@ -20,7 +18,7 @@ class Threads(ThreadPoolExecutor):
     def __init__(self, name: str, count: int = 1, width: int = 1, niceness: int = 0) -> None:
         super().__init__(count, name, _begin, (width, niceness))
 
-    async def run(self, function: Callable[..., T], *arguments: Any) -> T:
+    async def run[T](self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self.submit(function, *arguments))
 
 

@@ -130,7 +130,13 @@ class Worker:
         """A batch that fails is repeated frame by frame, so that only the frame at fault is refused."""
         try:
             answers = self._fleet.predict([stream.member for stream in streams], self._as_batch(pixels))
-            return list(zip(map(self._fields, answers, views), map(self._fleet.kept, answers), strict=True))
+            return list(
+                zip(
+                    map(self._fields, answers, views, strict=True),
+                    map(self._fleet.kept, answers),
+                    strict=True,
+                )
+            )
         except Exception as error:
             if len(streams) > 1:
                 return [

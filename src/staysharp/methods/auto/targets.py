@@ -129,7 +129,7 @@ def _checked(given: Any) -> Array:
         if shares.ndim == 1 and np.isfinite(shares).all() and shares.min() >= 0 and shares.sum() > 0:
             shares = np.maximum(shares / shares.sum(), 1e-3 / len(shares))
             return shares / shares.sum()
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         pass
     raise OptionError(
         f"class_shares must hold a number of at least 0 for each class, such as [0.97, 0.03], not {given!r}."

@@ -148,7 +148,7 @@ class Camera(Source):
                         is_new, seen, cause = False, time.monotonic(), "the stream ended"
                     elif not is_new:  # a stream that is joined between key frames begins with errors
                         self._put(frame)
-        except (av.HTTPUnauthorizedError, av.HTTPForbiddenError):
+        except av.HTTPUnauthorizedError, av.HTTPForbiddenError:
             return "it refused the user name, password or token"
         except av.FFmpegError as error:
             if error.errno != errno.EIO:  # FFmpeg's word both for a response's end and for a failed handshake

@@ -26,7 +26,7 @@ def missing_bytes(path: Path) -> int | None:
         size, head = os.fstat(file.fileno()).st_size, file.read(_HEAD)
         try:
             stated = _stated_size(file, head, size)
-        except (struct.error, IndexError):  # it ends inside a header
+        except struct.error, IndexError:  # it ends inside a header
             stated = size + 1
     return max(0, stated - size) if stated else None
 
