@@ -127,9 +127,14 @@ class Engine:
         return not self.recipe.adapts and type(self.recipe.readout) is Readout
 
     @property
+    def _waits(self) -> bool:
+        """Whether each value that is read from the device is a wait for it."""
+        return self.network.device.type != "cpu"
+
+    @property
     def _goes_on_trust(self) -> bool:
         trains = bool(self.recipe.objectives) and not self.monitor.fallen_back
-        return trains and self._all_fresh and self.network.device.type != "cpu"
+        return trains and self._all_fresh and self._waits
 
     def _require_served(self, task: Task | type[Task]) -> None:
         if not self.recipe.serves(task):
@@ -153,7 +158,7 @@ class Engine:
         """A GPU predicts ahead, so that one wait brings all that the step reads. Only a review wastes that pass."""
         if answered is None and self.monitor.fallen_back:
             answered = self.network.run(inputs)
-        deployment = None if inputs.images.is_cpu or answered else self.deployment()
+        deployment = self.deployment() if self._waits and not answered else None
         if deployment is None or deployment.mixture:
             return Batch(inputs, glance_at(inputs.images), Ahead(answered) if answered else None)
         [lane] = deployment.lanes
@@ -169,9 +174,9 @@ class Engine:
         late = self._learn(step)
         names = [name for name, value in step.signals.items() if isinstance(value, Tensor)]
         figures = [*(step.signals[name] for name in names), *flags, prediction.probabilities.isfinite().all()]
-        figures_by_row = torch.stack([torch.as_tensor(each).float().reshape(()) for each in figures]).expand(
-            len(inputs), -1
-        )
+        figures_by_row = torch.stack(
+            [torch.as_tensor(each, device=self.network.device).float().reshape(()) for each in figures]
+        ).expand(len(inputs), -1)
         step.seen, step.fetched = fetched(
             self.network.task, inputs, prediction.probabilities, prediction.basis.features, figures_by_row
         )

@@ -80,6 +80,10 @@ def glance_with(images: Tensor, *others: Tensor) -> tuple[Glance, list[Array]]:
     pixels = images.float().contiguous()
     if pixels.is_cpu:
         return Glance.of(pixels.numpy()), [each.float().numpy() for each in others]
+    return _on_device(pixels, others)
+
+
+def _on_device(pixels: Tensor, others: Sequence[Tensor]) -> tuple[Glance, list[Array]]:
     parts = [extremes(pixels, torch), thumbnails(pixels, torch), signatures(pixels, torch), *others]
     joined = torch.cat([part.flatten(1).float() for part in parts], 1).cpu()
     pieces = joined.split([part[0].numel() for part in parts], 1)
