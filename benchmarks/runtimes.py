@@ -9,10 +9,8 @@ several configurations. Run it on a quiet machine.
 """
 
 import argparse
-import ctypes
 import gc
 import math
-import platform
 import time
 from functools import partial
 from itertools import cycle, islice
@@ -27,6 +25,7 @@ from staysharp import streams, zoo
 from staysharp.domains import budget
 from staysharp.domains.bank import Domain
 from staysharp.model.inputs import Inputs
+from staysharp.process import return_memory
 from staysharp.runtimes import RUNTIMES, open_vino
 from staysharp.runtimes.graph import Program
 
@@ -155,8 +154,7 @@ def memory(arguments):
             adapters.append(staysharp.adapt(classifier.module, runtime=arguments.runtime))
             waiting = played(adapters[-1], pixels, classifier, [1])[-1].waiting / 1e6
         gc.collect()
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)  # what a review has freed belongs to no adapter
+        return_memory()  # what a review has freed belongs to no adapter
         sizes.append(psutil.Process().memory_info().rss / 1e6)
     each = (sizes[2] - sizes[1]) / arguments.adapters
     print(

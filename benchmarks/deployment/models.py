@@ -68,6 +68,16 @@ def small_cnn(norm, _data, task):
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, task.classes))
 
 
+def fit_once(network: nn.Module, path: Path, fit: Callable[[], None]) -> None:
+    """Give the network the weights cached at `path`, which `fit` trains if there are none."""
+    if not path.exists():
+        fit()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch:
+            safetensors.torch.save_model(network, str(scratch))
+    safetensors.torch.load_model(network, path)
+
+
 @dataclass(frozen=True)
 class Model:
     name: str
@@ -84,16 +94,15 @@ class Model:
             network = self.build(data, task).to(DEVICE)
             own = getattr(network, "pretrained_cfg", vars(task.preprocessing))
             preprocessing = replace(task.preprocessing, mean=own["mean"], std=own["std"])
-            if self.fit and not path.exists():
+
+            def fit():
                 images, labels = (
                     torch.from_numpy(each).to(DEVICE) for each in arrays(task.pool(data, "source"))
                 )
                 self.fit(network, preprocessing.normalize(images.permute(0, 3, 1, 2)).contiguous(), labels)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with replacing(path) as scratch:
-                    safetensors.torch.save_model(network, str(scratch))
-        if self.fit:
-            safetensors.torch.load_model(network, path)
+
+            if self.fit:
+                fit_once(network, path, fit)
         names = {"pacs": PACS_CLASSES, "cifar10": CIFAR10.split()}.get(self.task)
         return zoo.Classifier(network.eval(), preprocessing, names, self.name)
 

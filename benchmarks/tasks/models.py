@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import safetensors.torch
 import timm
 import torch
+from deployment.models import fit_once
 from deployment.tasks import DEVICE
 from torch import nn
 from torch.nn import functional
 from transformers.modeling_outputs import SemanticSegmenterOutput
 
 from staysharp import zoo
-from staysharp.atomic import replacing
 from staysharp.model.precision import uses_bfloat16
 from staysharp.streams.calibration import cache_folder
 from tasks import metrics, pools
@@ -129,13 +128,8 @@ class Model:
             torch.manual_seed(0)
             classifier = self.build(data)
             classifier.module.to(DEVICE)
-            if self.fit and not path.exists():
-                self.fit(classifier, self.pools(data)["source"])
-                CACHE.mkdir(parents=True, exist_ok=True)
-                with replacing(path) as scratch:
-                    safetensors.torch.save_model(classifier.module, str(scratch))
-        if self.fit:
-            safetensors.torch.load_model(classifier.module, path)
+            if self.fit:
+                fit_once(classifier.module, path, lambda: self.fit(classifier, self.pools(data)["source"]))
         classifier.name = self.name
         classifier.module.eval()
         return classifier

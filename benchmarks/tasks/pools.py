@@ -8,12 +8,11 @@ import torch
 from PIL import Image
 from timm.data import ImageNetInfo
 
+from staysharp.streams.annotations import COCO_NUMBERS
 from staysharp.zoo import Preprocessing
 
 CAMVID_CLASSES = "sky building pole road pavement tree sign fence car pedestrian bicyclist".split()  # noqa: SIM905
 UNLABELLED = len(CAMVID_CLASSES)
-COCO_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
-"""COCO's own number, which DETR and torchvision use, for each of YOLO's 80 classes."""
 VEHICLES = [0, 1, 8, 9]
 
 MOSAIC = Preprocessing((64, 64), (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010), crop=1)
@@ -73,7 +72,7 @@ def coco(data):
         rows = torch.tensor([*map(float, path.read_text().split() if path.exists() else [])]).view(-1, 5)
         classes, centres, sizes = rows.split([1, 2, 2], 1)
         return torch.cat(
-            [torch.tensor(COCO_IDS)[classes.long()], centres - sizes / 2, centres + sizes / 2], 1
+            [torch.tensor(COCO_NUMBERS)[classes.long()], centres - sizes / 2, centres + sizes / 2], 1
         )
 
     def photos(name):

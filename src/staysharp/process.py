@@ -81,5 +81,11 @@ def make_room(size: int) -> None:
         _heap.make_room(2 * size)
 
 
+def return_memory() -> None:
+    """Give the kernel back what is free, which glibc keeps in a tuned process."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _resident() -> int:
     return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE

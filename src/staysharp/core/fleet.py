@@ -106,9 +106,7 @@ class Fleet:
         engine = fresh._engine
         self._fresh, self._learning = fresh, threading.Lock()
         self._network = engine.network.training(engine.recipe.trains)
-        eager = copy.copy(engine.network)
-        eager.runtime = "torch"
-        self._learners_network = eager.training(engine.recipe.trains)
+        self._learners_network = engine.network.training(engine.recipe.trains, "torch")
         deployment = engine.deployment()
         self._shares_passes = deployment is not None and deployment.complete
         self._answerer = self._copy(self._network)

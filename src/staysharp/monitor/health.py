@@ -21,6 +21,9 @@ class Estimate(float):
     def value(self) -> float:
         return float(self)
 
+    def as_dict(self) -> dict[str, float]:
+        return {"value": self.value, "low": self.low, "high": self.high}
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Estimate, (self.value, self.low, self.high)
 
@@ -64,10 +67,6 @@ class Health:
 
     def as_dict(self) -> dict[str, Any]:
         """As JSON values."""
-        estimates = {
-            name: {"value": each.value, "low": each.low, "high": each.high}
-            for name, each in vars(self).items()
-            if isinstance(each, Estimate)
-        }
+        estimates = {name: each.as_dict() for name, each in vars(self).items() if isinstance(each, Estimate)}
         lists = {"class_rates": list(self.class_rates), "alerts": [*map(asdict, self.alerts)]}
         return vars(self) | estimates | lists

@@ -54,7 +54,7 @@ class Findings[Found](ABC):
     units: ClassVar[str]
     """What a share of `change` counts."""
     metrics: ClassVar[tuple[str, ...]]
-    library: ClassVar[str] = "sklearn.metrics"
+    scoring_module: ClassVar[str] = "sklearn.metrics"
 
     classes: int
     names: Sequence[str] | None
@@ -73,7 +73,7 @@ class Findings[Found](ABC):
         return {name: value for name, value in zip(self.metrics, values, strict=False) if value is not None}
 
     def require_scoring(self) -> None:
-        import_extra(self.library, "metrics")
+        import_extra(self.scoring_module, "metrics")
 
     @abstractmethod
     def given(self, found: Found, view: View) -> Any:
@@ -180,7 +180,7 @@ class Masks(Findings[Tensor]):
 class Objects(Findings[Boxes]):
     """The truth is `metrics.BoxRows` with corners from 0 to 1 over the whole picture."""
 
-    field, units, metrics, library = "boxes", "boxes", ("AP50", "AP"), "pycocotools.coco"
+    field, units, metrics, scoring_module = "boxes", "boxes", ("AP50", "AP"), "pycocotools.coco"
 
     def rows(self, found: Boxes, view: View, least: float = 0) -> list[list[Any]]:
         """As `metrics.BoxRows` in the picture's pixels."""

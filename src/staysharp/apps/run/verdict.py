@@ -79,9 +79,6 @@ def record(history: History) -> dict[str, Any]:
     """The whole run's estimates and alerts, as JSON values."""
     estimates = {name: history.estimate(name) for name in ESTIMATES}
     return {
-        "estimates": {
-            name: None if each is None else {"value": each.value, "low": each.low, "high": each.high}
-            for name, each in estimates.items()
-        },
+        "estimates": {name: None if each is None else each.as_dict() for name, each in estimates.items()},
         "alerts": [{k: v for k, v in each.items() if k != "thumbnails"} for each in history.alerts],
     }

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from staysharp.apps.serve.settings import MEGA
 from staysharp.apps.serve.stream import Answered, Stream
-from staysharp.apps.serve.threads import Threads, return_memory
+from staysharp.apps.serve.threads import Threads
 from staysharp.domains import LEAST_BLOCK
+from staysharp.process import return_memory
 
 logger = logging.getLogger("staysharp")
 WAITING_BYTES, HELD_BYTES = 32 * MEGA, 80 * MEGA

@@ -10,9 +10,10 @@ from staysharp.apps.serve.learner import Learner
 from staysharp.apps.serve.settings import RefusalError, Settings
 from staysharp.apps.serve.states import StateFolder
 from staysharp.apps.serve.stream import Stream
-from staysharp.apps.serve.threads import Threads, return_memory
+from staysharp.apps.serve.threads import Threads
 from staysharp.core.fleet import Fleet
 from staysharp.errors import StateError
+from staysharp.process import return_memory
 
 logger = logging.getLogger("staysharp")
 MOST_SAVED = 10_000

@@ -1,9 +1,7 @@
 """Threads that the event loop hands work to."""
 
 import asyncio
-import ctypes
 import os
-import platform
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,12 +18,6 @@ class Threads(ThreadPoolExecutor):
 
     async def run[T](self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self.submit(function, *arguments))
-
-
-def return_memory() -> None:
-    """Give the kernel back what is free, which glibc keeps in a tuned process."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _begin(width: int, niceness: int) -> None:
